@@ -1,0 +1,28 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support import FakeClock
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def run_dir(tmp_path_factory, monkeypatch):
+    """Gives each test its own run directory, and hides the settings of the user's shell."""
+    for name in list(os.environ):
+        if name.startswith(("TRAINMON_", "SLURM_")):
+            monkeypatch.delenv(name)
+    folder = tmp_path_factory.mktemp("run-dir")
+    monkeypatch.setenv("TRAINMON_DIR", str(folder))
+    monkeypatch.setenv("TRAINMON_PORT", "0")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    return folder
+
+
+@pytest.fixture
+def clock():
+    return FakeClock()

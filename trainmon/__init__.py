@@ -1,0 +1,1 @@
+"""Save, evaluate and log a training loop by wall time, and watch it over HTTP."""

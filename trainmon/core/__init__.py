@@ -1,0 +1,1 @@
+"""Decisions. Nothing here does I/O, starts a thread or reads a clock: time is an argument."""

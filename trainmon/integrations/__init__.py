@@ -1,0 +1,1 @@
+"""Callbacks for training frameworks. They translate hooks and hold no policy."""

@@ -1,0 +1,1 @@
+"""The outside world: signals, Slurm, ranks, devices, checkpoints, files and the terminal."""
