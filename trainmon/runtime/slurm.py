@@ -1,0 +1,170 @@
+"""The Slurm job that this process belongs to: when it ends, and how to run it again."""
+
+import logging
+import os
+import re
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+logger = logging.getLogger("trainmon")
+
+_ANSWER_SECONDS = 20.0
+_JOIN_SECONDS = 2.0
+_SHORTEST_PAUSE_SECONDS = 30.0
+_LONGEST_PAUSE_SECONDS = 600.0
+
+
+class SlurmError(Exception):
+    pass
+
+
+class SlurmJob:
+    def __init__(self, job_id: str, end_timestamp: float | None = None) -> None:
+        self.id = job_id
+        self.end_timestamp = end_timestamp  # None while unknown, and for a job without a limit
+        self.grace_seconds: float | None = None  # from SIGTERM to SIGKILL
+
+    @classmethod
+    def from_environment(cls) -> "SlurmJob | None":
+        """None outside Slurm."""
+        job_id = os.environ.get("SLURM_JOB_ID")
+        if not job_id:
+            return None
+        # One task of an array shares its plain id with the array, where it means every task.
+        array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+        if array and task:
+            job_id = f"{array}_{task}"
+        end = os.environ.get("SLURM_JOB_END_TIME", "")
+        return cls(job_id, float(end) if end.isdecimal() else None)
+
+    @contextmanager
+    def watching(self, on_change: Callable[[], object]) -> Iterator[None]:
+        """Keeps the end and the grace period current, on a thread that also calls `on_change`."""
+        client = _Client()
+        thread = threading.Thread(
+            target=self._watch, args=(client, on_change), name="trainmon-slurm", daemon=True
+        )
+        thread.start()
+        try:
+            yield
+        finally:
+            client.close()
+            thread.join(_JOIN_SECONDS)
+
+    def requeue(self) -> bool:
+        """Puts the job back in the queue, unless somebody else has decided its fate.
+
+        Slurm then sends SIGTERM to the whole job at once, so call this last.
+        """
+        client = _Client()
+        try:
+            state, reason = self._ask(client, "%T %r").split(maxsplit=1)
+            # A job that is being ended is COMPLETING, and Slurm would requeue even a cancelled one.
+            if state != "RUNNING" and reason != "TimeLimit":
+                logger.info(
+                    "Slurm job %s is not requeued: it was cancelled, preempted or requeued already",
+                    self.id,
+                )
+                return False
+            logger.info("requeueing Slurm job %s", self.id)
+            client.run("scontrol", "requeue", self.id)
+        except (SlurmError, ValueError) as error:
+            logger.warning("could not requeue Slurm job %s, so submit it again: %s", self.id, error)
+            return False
+        return True
+
+    def _watch(self, client: "_Client", on_change: Callable[[], object]) -> None:
+        warned = False
+        while True:
+            try:
+                self._refresh(client, on_change)
+            except Exception as error:
+                if not warned and not client.closed.is_set():
+                    logger.warning(
+                        "could not ask Slurm about job %s; set time_limit if this lasts: %s",
+                        self.id,
+                        error,
+                    )
+                warned = True
+            left = None if self.end_timestamp is None else self.end_timestamp - time.time()
+            if client.closed.wait(pause_seconds(left)):
+                return
+
+    def _refresh(self, client: "_Client", on_change: Callable[[], object]) -> None:
+        answer = self._ask(client, "%e")
+        if not (answer.isdecimal() or answer in ("NONE", "N/A", "Unknown")):
+            raise SlurmError(f"squeue gave {answer!r} as the end")
+        end = float(answer) if answer.isdecimal() else None
+        if end != self.end_timestamp:
+            self.end_timestamp = end
+            on_change()
+        if self.grace_seconds is None:
+            config = client.run("scontrol", "show", "config")
+            if kill_wait := re.search(r"^KillWait\s*=\s*(\d+)", config, re.MULTILINE):
+                self.grace_seconds = float(kill_wait[1])
+                on_change()
+
+    def _ask(self, client: "_Client", fields: str) -> str:
+        answer = client.run("squeue", "--noheader", f"--jobs={self.id}", f"--format={fields}")
+        if not answer.strip():
+            raise SlurmError("squeue does not list it")
+        return answer.strip().splitlines()[0]  # a heterogeneous job has a line for each part
+
+
+def pause_seconds(seconds_left: float | None) -> float:
+    """How long to leave the controller alone: a whole cluster shares it."""
+    if seconds_left is None:
+        return _LONGEST_PAUSE_SECONDS
+    return min(max(seconds_left / 4, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+
+
+class _Client:
+    """Runs Slurm's commands, one at a time. `close()`, from any thread, ends the one under way."""
+
+    def __init__(self) -> None:
+        self.closed = threading.Event()
+        self._process: subprocess.Popen[str] | None = None
+
+    def run(self, *command: str) -> str:
+        # People keep filters such as SQUEUE_STATES in their shell, and jobs inherit them.
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS"))
+        }
+        try:
+            process = self._process = subprocess.Popen(
+                command,
+                env=environment | {"SLURM_TIME_FORMAT": "%s"},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                errors="replace",
+                start_new_session=True,  # sites wrap these commands in scripts: end the whole group
+            )
+        except OSError as error:
+            raise SlurmError(f"{command[0]}: {error.strerror}") from error
+        with process:
+            if self.closed.is_set():
+                self._kill()
+            try:
+                output, complaint = process.communicate(timeout=_ANSWER_SECONDS)
+            except subprocess.TimeoutExpired:
+                self._kill()
+                raise SlurmError(f"{command[0]} took over {_ANSWER_SECONDS:g} s") from None
+        if process.returncode:
+            raise SlurmError(f"{command[0]} exited with {process.returncode}: {complaint.strip()}")
+        return output
+
+    def close(self) -> None:
+        self.closed.set()
+        self._kill()
+
+    def _kill(self) -> None:
+        if self._process and self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
