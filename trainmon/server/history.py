@@ -1,0 +1,123 @@
+"""The whole run in a few hundred points, for the live page's charts."""
+
+import json
+import math
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from trainmon.core.status import Phase, Status
+
+MAX_POINTS = 300  # even, so that the points merge in pairs
+PACE_FIELDS = ("seconds_per_step", "step_max_seconds", "samples_per_second", "tokens_per_second")
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The readings of one figure. `low`, `mean` and `high` cover the finite ones."""
+
+    low: float | None
+    mean: float | None
+    high: float | None
+    finite: int
+    not_finite: int
+
+
+@dataclass(frozen=True)
+class Point:
+    """A stretch of the run. The step and the times are the totals at its end."""
+
+    step: int
+    elapsed_seconds: float
+    phase_seconds: Mapping[Phase, float]
+    pace: Mapping[str, Spread]
+    scalars: Mapping[str, Spread]
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """The points from `start` on. Only the last changes, until `readings_per_point` doubles."""
+
+    history_id: str  # no other server has it, not even this run's after a restart
+    readings_per_point: int
+    points: list[Point]
+
+
+class History:
+    """Each point covers as many readings as the next. When they grow too many, pairs merge."""
+
+    def __init__(self) -> None:
+        self._id = secrets.token_hex(8)
+        self._readings = 0
+        self._readings_per_point = 1
+        self._points: list[Point] = []
+        self._rendered: list[str] = []  # the first points as JSON, made once for all readers
+
+    def add(self, status: Status) -> None:
+        point = _read(status)
+        if self._readings % self._readings_per_point:
+            point = _join(self._points.pop(), point)
+            del self._rendered[len(self._points) :]
+        elif len(self._points) == MAX_POINTS:
+            self._points = list(map(_join, self._points[::2], self._points[1::2]))
+            self._readings_per_point *= 2
+            self._rendered.clear()
+        self._points.append(point)
+        self._readings += 1
+
+    def excerpt_json(self, start: int = 0) -> str:
+        """An `Excerpt`, as strict JSON."""
+        self._rendered += [
+            json.dumps(point, default=vars, separators=(",", ":"))
+            for point in self._points[len(self._rendered) :]
+        ]
+        return (
+            f'{{"history_id":"{self._id}","readings_per_point":{self._readings_per_point},'
+            f'"points":[{",".join(self._rendered[start:])}]}}'
+        )
+
+
+def _read(status: Status) -> Point:
+    pace = {name: getattr(status, name) for name in PACE_FIELDS}
+    return Point(
+        status.step,
+        status.elapsed_seconds,
+        status.phase_seconds,
+        {name: _spread(value) for name, value in pace.items() if value is not None},
+        {name: _spread(value) for name, value in status.scalars.items()},
+    )
+
+
+def _spread(value: float) -> Spread:
+    if math.isfinite(value):
+        return Spread(value, value, value, finite=1, not_finite=0)
+    return Spread(None, None, None, finite=0, not_finite=1)
+
+
+def _join(early: Point, late: Point) -> Point:
+    return Point(
+        late.step,
+        late.elapsed_seconds,
+        late.phase_seconds,
+        _join_by_name(early.pace, late.pace),
+        _join_by_name(early.scalars, late.scalars),
+    )
+
+
+def _join_by_name(early: Mapping[str, Spread], late: Mapping[str, Spread]) -> dict[str, Spread]:
+    joined = dict(early)
+    for name, spread in late.items():
+        joined[name] = _join_spreads(early[name], spread) if name in early else spread
+    return joined
+
+
+def _join_spreads(a: Spread, b: Spread) -> Spread:
+    finite, not_finite = a.finite + b.finite, a.not_finite + b.not_finite
+    if a.low is None or a.mean is None or a.high is None:
+        return Spread(b.low, b.mean, b.high, finite, not_finite)
+    if b.low is None or b.mean is None or b.high is None:
+        return Spread(a.low, a.mean, a.high, finite, not_finite)
+    low, high = min(a.low, b.low), max(a.high, b.high)
+    mean = a.mean * (a.finite / finite) + b.mean * (b.finite / finite)
+    # Rounding can carry the mean past its bounds, and a huge one to infinity.
+    return Spread(low, min(max(mean, low), high), high, finite, not_finite)

@@ -1,0 +1,93 @@
+"""The live page: its files, and the history behind its charts."""
+
+import asyncio
+import base64
+import hashlib
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import APIRouter, FastAPI, HTTPException, Query, Response
+
+from trainmon.core.status import Status
+from trainmon.server.history import Excerpt, History
+
+logger = logging.getLogger("trainmon")
+
+READING_SECONDS = 1.0
+
+_STATIC = Path(__file__).with_name("static")
+_MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+
+
+def page_router(status: Callable[[], Status]) -> APIRouter:
+    """The page's routes. While the app that includes them runs, they record `status()`."""
+    history = History()
+    # Read now: a package upgraded, or a file system lost, in mid-run can't break the page.
+    html = (_STATIC / "index.html").read_text("utf-8")
+    files = {
+        path.name: (path.read_bytes(), _MEDIA_TYPES[path.suffix])
+        for path in _STATIC.iterdir()
+        if path.suffix in _MEDIA_TYPES
+    }
+    headers = {
+        "Cache-Control": "no-store",  # the next run on this port may be another version
+        "Content-Security-Policy": _content_security_policy(html),
+        "Referrer-Policy": "no-referrer",
+        "X-Content-Type-Options": "nosniff",
+    }
+
+    @asynccontextmanager
+    async def recording(app: FastAPI) -> AsyncIterator[None]:
+        task = asyncio.create_task(_record(status, history))
+        try:
+            yield
+        finally:
+            task.cancel()
+
+    router = APIRouter(lifespan=recording)
+
+    @router.get("/", include_in_schema=False)
+    async def get_page() -> Response:
+        return Response(html, media_type="text/html", headers=headers)
+
+    @router.get("/static/{name}", include_in_schema=False)
+    async def get_file(name: str) -> Response:
+        if name not in files:
+            raise HTTPException(404)
+        content, media_type = files[name]
+        return Response(content, media_type=media_type, headers=headers)
+
+    @router.get("/history", response_model=Excerpt)
+    async def get_history(
+        start: Annotated[int, Query(ge=0, description="How many points to leave out.")] = 0,
+    ) -> Response:
+        """The scalars, pace and phases since this process started, thinned as they grow."""
+        return Response(history.excerpt_json(start), media_type="application/json", headers=headers)
+
+    return router
+
+
+async def _record(status: Callable[[], Status], history: History) -> None:
+    warned = False
+    while True:
+        try:
+            history.add(status())
+        except Exception as error:
+            if not warned:
+                logger.warning("the page's history has a gap, and training goes on: %r", error)
+            warned = True
+        await asyncio.sleep(READING_SECONDS)
+
+
+def _content_security_policy(html: str) -> str:
+    """Allows our own files, and the page's one inline script by its hash."""
+    script = html.partition("<script>")[2].partition("</script>")[0]
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return (
+        f"default-src 'none'; script-src 'self' 'sha256-{digest}'; style-src 'self'; "
+        "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+        "frame-ancestors 'none'"
+    )
