@@ -1,0 +1,136 @@
+"""The ranks that write one checkpoint together.
+
+They talk through torch.distributed's key-value store, never by a collective, so this is safe on
+any thread while training goes on. Every wait polls: a blocking call would hold the store client's
+lock against the rest of the process. Every wait also ends, and one rank's failure ends them all.
+"""
+
+import secrets
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+ARRIVAL_SECONDS = 60.0
+
+
+def assemble(step: int) -> "Solo | Team":
+    """Waits until every rank has come to save `step`."""
+    dist = sys.modules.get("torch.distributed")
+    if not (dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        return Solo()
+    store = dist.PrefixStore("trainmon/checkpoints", dist.distributed_c10d._get_default_store())
+    return Team(store, dist.get_rank(), dist.get_world_size(), step)
+
+
+class Solo:
+    """A team of one."""
+
+    leads = first_on_host = True
+
+    def decide(self, topic: str, decision: Callable[[], str]) -> str:
+        return decision()
+
+    def meet(self, topic: str) -> None:
+        pass
+
+    def fail(self, error: BaseException) -> None:
+        pass
+
+    def disband(self) -> None:
+        pass
+
+
+class Team:
+    def __init__(self, store: Any, rank: int, size: int, step: int) -> None:
+        self._store, self._rank, self._size = store, rank, size
+        self._patience: float = store.timeout.total_seconds()  # the process group's own
+        self._id = ""
+        self._admitted = False
+        self.leads = rank == 0
+
+        invitation = f"step/{step}"
+        if self.leads:
+            self._id = secrets.token_hex(8)
+            store.set(invitation, self._id)
+        arrived = self._admit if self.leads else lambda: self._apply(invitation)
+        seconds = min(ARRIVAL_SECONDS, self._patience)
+        if not _poll(arrived, seconds):
+            raise TimeoutError(
+                f"not all {size} ranks called Checkpoints.save for step {step} within "
+                f"{seconds:g} s. Call it on every rank, or pass alone=True where one rank saves"
+            )
+        self.first_on_host = self._count(f"host/{socket.gethostname()}", add=1) == 1
+
+    def decide(self, topic: str, decision: Callable[[], str]) -> str:
+        """Calls `decision` on rank 0, and returns its result on every rank."""
+        key = self._key(topic)
+        if self.leads:
+            self._store.set(key, decision())
+        else:
+            self._wait(lambda: self._store.check([key]), f"rank 0 to {topic} the checkpoint")
+        return self._read(key)
+
+    def meet(self, topic: str) -> None:
+        self._count(topic, add=1)
+        self._wait(lambda: self._count(topic) == self._size, f"every rank to {topic} its part")
+
+    def fail(self, error: BaseException) -> None:
+        """Tells the others, and waits for none: they may be stuck in a collective without us."""
+        with suppress(RuntimeError):  # the store may have died with rank 0
+            self._store.compare_set(self._key("failure"), "", f"rank {self._rank}: {error!r}")
+
+    def disband(self) -> None:
+        """Rank 0 leaves last, because the store may live in its process."""
+        with suppress(RuntimeError):
+            self._count("left", add=1)
+            if self.leads:
+                _poll(lambda: self._count("left") == self._size, ARRIVAL_SECONDS)
+
+    def _admit(self) -> bool:
+        if self._count("applicants") < self._size - 1:
+            return False
+        self._store.set(self._key("complete"), "yes")
+        return True
+
+    def _apply(self, invitation: str) -> bool:
+        # The invitation may be left from an earlier save or from before an elastic restart. Then
+        # its team is either full already or never completed, and rank 0 will post a new one.
+        if not self._store.check([invitation]):
+            return False
+        if (team_id := self._read(invitation)) != self._id and not self._is_member():
+            self._id = team_id
+            self._admitted = self._count("applicants", add=1) < self._size
+        return self._is_member()
+
+    def _is_member(self) -> bool:
+        return self._admitted and bool(self._store.check([self._key("complete")]))
+
+    def _wait(self, condition: Callable[[], bool], what: str) -> None:
+        failure = self._key("failure")
+        if not _poll(lambda: condition() or self._store.check([failure]), self._patience):
+            raise TimeoutError(f"waited {self._patience:g} s for {what}")
+        if self._store.check([failure]):
+            raise RuntimeError(f"the save failed on {self._read(failure)}")
+
+    def _key(self, topic: str) -> str:
+        return f"{self._id}/{topic}"
+
+    def _count(self, topic: str, add: int = 0) -> int:
+        return int(self._store.add(self._key(topic), add))
+
+    def _read(self, key: str) -> str:
+        return str(self._store.get(key), "utf-8")
+
+
+def _poll(condition: Callable[[], bool], seconds: float) -> bool:
+    """Asks less often as the wait grows, which spares the store and delays by a tenth at most."""
+    start = time.monotonic()
+    while not condition():
+        waited = time.monotonic() - start
+        if waited > seconds:
+            return False
+        time.sleep(min(max(waited / 10, 0.001), 1.0))
+    return True
