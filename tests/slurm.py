@@ -1,0 +1,127 @@
+"""A real one-node Slurm on loopback. Import the `slurm` fixture to use it."""
+
+import getpass
+import os
+import socket
+import subprocess
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.support import eventually, free_port, missing, program
+
+KILL_WAIT_SECONDS = 25
+
+CONFIG = """\
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={controller_port}
+SlurmdPort={node_port}
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+SlurmUser={user}
+SlurmdUser={user}
+AuthInfo=socket={folder}/munge.socket,cred_expire=10
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+MailProg=/bin/true
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SlurmdParameters=config_overrides
+KillWait={kill_wait}
+NodeName={host} NodeAddr=127.0.0.1 CPUs=64
+PartitionName=all Nodes=ALL Default=YES MaxTime=INFINITE
+"""
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.config = folder / "slurm.conf"
+
+    def run(self, *command, cwd=None, env=None):
+        environment = os.environ | {"SLURM_CONF": str(self.config)} | (env or {})
+        done = subprocess.run(
+            command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=60
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def submit(self, *arguments, cwd, env=None):
+        return self.run("sbatch", "--parsable", *map(str, arguments), cwd=cwd, env=env)
+
+    def field(self, job_id, name):
+        """One of the fields of `squeue --Format`, also for a job that has ended."""
+        return self.run("squeue", "-h", "--states=all", f"--jobs={job_id}", f"--Format={name}:99")
+
+    def wait_for(self, job_id, *states, seconds=120):
+        eventually(lambda: self.field(job_id, "State") in states, seconds)
+
+    def release(self, job_id):
+        """Lifts the pause that Slurm puts on a requeued job."""
+        self.run("scontrol", "update", f"JobId={job_id}", "StartTime=now")
+
+
+@contextmanager
+def daemon(name, *arguments, folder):
+    with (folder / f"{name}.log").open("w") as log:
+        process = subprocess.Popen(
+            [program(name), *arguments],
+            env=os.environ | {"SLURM_CONF": str(folder / "slurm.conf")},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+    try:
+        yield
+    finally:
+        process.kill()
+        process.wait()
+
+
+@contextmanager
+def running_cluster():
+    if os.name != "posix" or os.geteuid() != 0:
+        missing("root, to run slurmd")
+    with ExitStack() as stack:
+        # munged wants every folder above its socket open to all, which pytest's are not.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
+        folder.chmod(0o755)
+        (folder / "state").mkdir()
+        (folder / "spool").mkdir()
+        key = folder / "munge.key"
+        key.touch(0o600)
+        key.write_bytes(os.urandom(128))
+        cluster = Cluster(folder)
+        cluster.config.write_text(
+            CONFIG.format(
+                folder=folder,
+                host=socket.gethostname().partition(".")[0],
+                user=getpass.getuser(),
+                controller_port=free_port(),
+                node_port=free_port(),
+                kill_wait=KILL_WAIT_SECONDS,
+            )
+        )
+        files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed", "log")]
+        munge = ["--foreground", "--origin=127.0.0.1", f"--socket={folder}/munge.socket", *files]
+        stack.enter_context(daemon("munged", *munge, folder=folder))
+        eventually((folder / "munge.socket").exists)
+        stack.enter_context(daemon("slurmctld", "-D", folder=folder))
+        stack.enter_context(daemon("slurmd", "-D", folder=folder))
+        eventually(lambda: cluster.run("sinfo", "--noheader", "--format=%T") == "idle")
+        try:
+            yield cluster
+        finally:
+            cluster.run("scancel", "--partition=all")
+            eventually(lambda: not cluster.run("squeue", "--noheader"))
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with running_cluster() as cluster:
+        yield cluster
