@@ -1,0 +1,59 @@
+"""The true length of a loader whose `len()` is missing or wrong."""
+
+import random
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from operator import length_hint
+
+from trainmon.runtime import stderr
+
+
+def count_batches(iterable: Iterable[object]) -> int:
+    """Counts the batches of one pass by making it, with a progress bar at a terminal.
+
+    The global random states of Python, NumPy and torch, and a DataLoader's own generators, are
+    put back afterwards, so that training shuffles as it would have without the count.
+    """
+    if isinstance(iterable, Iterator):
+        raise TypeError(
+            f"counting would use up this {type(iterable).__name__}, which can be read only once: "
+            "pass a DataLoader, or count a second copy with sum(1 for _ in make_batches())"
+        )
+    count = 0
+    with _random_state_kept(iterable), ExitStack() as stack:
+        if stderr.is_terminal():
+            from trainmon.runtime.bar import Bar, Frame
+
+            declared = length_hint(iterable)
+
+            def frame() -> Frame:
+                ratio = count / declared if 0 < declared >= count else None
+                return Frame("counting", ratio, [f"{count} batches"])
+
+            stack.enter_context(Bar(frame))
+        for _ in iterable:
+            count += 1
+    return count
+
+
+@contextmanager
+def _random_state_kept(loader: object) -> Iterator[None]:
+    with ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            restore.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
+        if torch := sys.modules.get("torch"):
+            batch_sampler = getattr(loader, "batch_sampler", None)
+            samplers = [getattr(holder, "sampler", None) for holder in (loader, batch_sampler)]
+            owned = [getattr(h, "generator", None) for h in (loader, batch_sampler, *samplers)]
+            for generator in (torch.default_generator, *owned):
+                if isinstance(generator, torch.Generator):
+                    restore.callback(generator.set_state, generator.get_state())
+            if torch.cuda.is_initialized():
+                restore.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state())
+        # Workers that outlived the count would keep its seeds, and the next pass would draw none.
+        if getattr(loader, "persistent_workers", False):
+            restore.callback(setattr, loader, "persistent_workers", True)
+            setattr(loader, "persistent_workers", False)  # noqa: B010
+        yield

@@ -1,0 +1,79 @@
+"""Small files that appear whole, and that are believed only if they belong to this user."""
+
+import json
+import os
+import secrets
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+OWNER_ONLY = 0o600
+WORLD_READABLE = 0o644
+
+
+def make_private_folder(path: Path) -> None:
+    path.mkdir(0o700, parents=True, exist_ok=True)
+    found = path.stat()
+    _refuse_foreign(path, found)
+    if found.st_mode & 0o077:
+        path.chmod(0o700)
+
+
+def make_public_folder(path: Path) -> None:
+    """Open to every reader, whatever the umask. A folder that exists keeps its mode."""
+    if not path.is_dir():
+        path.mkdir(parents=True, exist_ok=True)
+        path.chmod(0o755)
+
+
+def create(path: Path, text: str) -> None:
+    """Writes a file that is owner-only from its first moment, or raises FileExistsError."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, OWNER_ONLY)
+    try:
+        with os.fdopen(descriptor, "w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+    except OSError:
+        path.unlink(missing_ok=True)
+        raise
+
+
+def replace(path: Path, text: str, mode: int = OWNER_ONLY) -> None:
+    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    create(draft, text)
+    try:
+        if mode != OWNER_ONLY:
+            draft.chmod(mode)
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+
+
+def read(path: Path) -> str:
+    with path.open(encoding="utf-8") as file:
+        _refuse_foreign(path, os.fstat(file.fileno()))
+        return file.read()
+
+
+def encode(record: Mapping[str, Any]) -> str:
+    return json.dumps({"format": FORMAT, **record}) + "\n"
+
+
+def write_record(path: Path, record: Mapping[str, Any]) -> None:
+    replace(path, encode(record))
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """None for a file that is missing, damaged, of another format or another user's."""
+    try:
+        record = json.loads(read(path))
+    except (OSError, ValueError):
+        return None
+    return record if isinstance(record, dict) and record.pop("format", None) == FORMAT else None
+
+
+def _refuse_foreign(path: Path, found: os.stat_result) -> None:
+    if sys.platform != "win32" and found.st_uid != os.geteuid():
+        raise PermissionError(f"{path} belongs to another user")

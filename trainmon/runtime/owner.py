@@ -1,0 +1,69 @@
+"""The process that holds a run's name, and whether it still exists."""
+
+import os
+import secrets
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Owner:
+    name: str  # of the run
+    process_id: str  # random, and new for each recorder: what a command is addressed to
+    host: str
+    pid_space: str
+    pid: int
+    started_seconds: float
+    job_id: str | None
+    restart_count: int
+
+    @classmethod
+    def this_process(cls, name: str, job_id: str | None) -> "Owner":
+        restarts = os.environ.get("SLURM_RESTART_COUNT", "").strip()
+        return cls(
+            name=name,
+            process_id=secrets.token_hex(8),
+            host=socket.gethostname(),
+            pid_space=_pid_space(),
+            pid=os.getpid(),
+            started_seconds=_started_seconds(psutil.Process()),
+            job_id=job_id,
+            restart_count=int(restarts) if restarts.isdecimal() else 0,
+        )
+
+    @property
+    def is_on_this_host(self) -> bool:
+        return self.host == socket.gethostname()
+
+    def is_alive(self) -> bool | None:
+        """None where its pid means nothing: on another host, or in another container."""
+        if not self.is_on_this_host or self.pid_space != _pid_space():
+            return None
+        try:
+            process = psutil.Process(self.pid)
+            is_same = abs(_started_seconds(process) - self.started_seconds) < 1.5
+            return is_same and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+    def is_requeue_of(self, other: "Owner") -> bool:
+        is_same_job = self.job_id is not None and self.job_id == other.job_id
+        return is_same_job and self.restart_count > other.restart_count
+
+
+def _started_seconds(process: psutil.Process) -> float:
+    # Linux derives a start time from the boot time, which moves when the wall clock is set.
+    boot_seconds = psutil.boot_time() if psutil.LINUX else 0.0
+    return process.create_time() - boot_seconds
+
+
+def _pid_space() -> str:
+    """Tells apart the boots of one host, and containers that share its name."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {Path('/proc/self/ns/pid').readlink()}"
+    except OSError:
+        return ""

@@ -1,0 +1,125 @@
+"""A status in words, for the log, the bar and the command. What is unknown is left out."""
+
+from trainmon.core.intervals import format_duration, plural
+from trainmon.core.status import RUN_ME_AGAIN, Status, StopReason, exit_code
+
+_SCALARS_IN_A_LINE = 8
+
+_REASONS: dict[StopReason | None, str] = {
+    "completed": "completed",
+    "data_exhausted": "ran out of data",
+    "requested": "stopped on request",
+    "time_limit": "stopped before its time limit",
+    "signal": "stopped on a signal",
+    "stalled": "stalled",
+    "error": "raised an error",
+}
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that nobody's text can steer a terminal or forge a line."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def join(*parts: str | None, separator: str = ", ") -> str:
+    return separator.join(part for part in parts if part)
+
+
+def outcome(reason: StopReason | None) -> str:
+    return {0: "done", RUN_ME_AGAIN: "run me again"}.get(exit_code(reason), "failed")
+
+
+def ending(status: Status) -> str:
+    return _REASONS.get(status.stop_reason, "ended")
+
+
+def steps(status: Status) -> str:
+    return f"{status.step}" + ("" if status.total_steps is None else f"/{status.total_steps}")
+
+
+def percent(ratio: float | None) -> str | None:
+    # Rounded down, so that 100% means finished.
+    return None if ratio is None else f"{int(ratio * 100 + 1e-9)}%"
+
+
+def progress(status: Status) -> str:
+    done = percent(status.progress_ratio)
+    return f"{steps(status)} ({done})" if done else steps(status)
+
+
+def eta(status: Status) -> str | None:
+    """The estimate, and its 80% interval."""
+    if status.eta_seconds is None or status.phase == "ended":
+        return None
+    low, high = status.eta_low_seconds, status.eta_high_seconds
+    if low is None or high is None:
+        return _roughly(status.eta_seconds)
+    return f"{_roughly(status.eta_seconds)} ({_roughly(low)} to {_roughly(high)})"
+
+
+def pace(status: Status) -> str | None:
+    seconds = status.seconds_per_step
+    return None if seconds is None else f"{format_duration(seconds)}/step"
+
+
+def rates(status: Status) -> list[str]:
+    known = {"tokens": status.tokens_per_second, "samples": status.samples_per_second}
+    return [f"{_amount(rate)} {unit}/s" for unit, rate in known.items() if rate is not None]
+
+
+def scalars(status: Status) -> list[str]:
+    return [f"{printable(name)} {value:.4g}" for name, value in status.scalars.items()]
+
+
+def time_spent(status: Status) -> str:
+    """The phases that took a thousandth of the time or more, longest first."""
+    total = sum(status.phase_seconds.values())
+    longest_first = sorted(status.phase_seconds.items(), key=lambda item: -item[1])
+    return ", ".join(
+        f"{phase} {format_duration(seconds)} ({seconds / total:.0%})"
+        for phase, seconds in longest_first
+        if seconds > total / 1000
+    )
+
+
+def last_checkpoint(status: Status) -> str:
+    checkpoint = status.last_checkpoint
+    return join(
+        f"step {checkpoint.step}" if checkpoint else "none",
+        checkpoint and checkpoint.path and printable(checkpoint.path),
+        plural(status.unsaved_steps, "unsaved step") if status.unsaved_steps else None,
+    )
+
+
+def log_line(status: Status) -> str:
+    shown, left = scalars(status), eta(status)
+    if len(shown) > _SCALARS_IN_A_LINE:
+        shown[_SCALARS_IN_A_LINE:] = [f"{len(shown) - _SCALARS_IN_A_LINE} more scalars"]
+    return join(
+        f"step {progress(status)}", *shown, pace(status), *rates(status), left and f"ETA {left}"
+    )
+
+
+def summary(status: Status) -> str:
+    time = time_spent(status)
+    return join(
+        f"{printable(status.name)} {ending(status)} at step {steps(status)} "
+        f"after {format_duration(status.elapsed_seconds)}: {outcome(status.stop_reason)}",
+        status.error and f"error: {printable(status.error)}",
+        time and f"time: {time}",
+        f"last checkpoint: {last_checkpoint(status)}",
+        separator="\n  ",
+    )
+
+
+def _roughly(seconds: float) -> str:
+    return format_duration(round(seconds))
+
+
+def _amount(value: float) -> str:
+    for size, prefix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if value >= size * 0.9995:
+            return f"{value / size:.3g}{prefix}"
+    return f"{value:.3g}"
