@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from trainmon.core.status import Phase, Status
 
 MAX_POINTS = 300  # even, so that the points merge in pairs
-PACE_FIELDS = ("seconds_per_step", "step_max_seconds", "samples_per_second", "tokens_per_second")
+PACE_FIELDS = ("seconds_per_step", "samples_per_second", "tokens_per_second")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,43 @@
+// A scale has `place(value)`, from 0 to 100, and `ticks`, the round values worth a label.
+
+const DECIMAL_STRIDES = [1, 2, 5, 10];
+const TIME_STRIDES = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800].concat(
+  [1, 2, 3, 6, 12, 24, 48, 96].map((hours) => hours * 3600),
+);
+
+/** About `count` ticks, no closer than `finest`. */
+export function linearScale(low, high, { count = 5, finest = 0 } = {}) {
+  const rough = Math.max(high / count - low / count, finest);
+  const magnitude = 10 ** Math.floor(Math.log10(rough));
+  const stride = magnitude * DECIMAL_STRIDES.find((factor) => factor * magnitude >= rough);
+  return scale(low, high, stride);
+}
+
+export function timeScale(low, high) {
+  const stride = TIME_STRIDES.find((seconds) => seconds >= (high - low) / 5);
+  return scale(low, high, stride ?? Math.ceil((high - low) / 5 / 86400) * 86400);
+}
+
+/** Leaves room around the values, and keeps a constant or all but constant line flat. */
+export function valueScale(low, high) {
+  const room = Math.max(high / 12 - low / 12, Math.abs(high) / 200) || 1;
+  return linearScale(low >= 0 ? Math.max(low - room, 0) : low - room, high + room);
+}
+
+export function logScale(low, high) {
+  const [bottom, top] = [Math.log10(low) - 0.05, Math.log10(high) + 0.05];
+  const exponents = linearScale(bottom, top, { finest: top - bottom > 2 ? 1 : 0 });
+  return {
+    place: (value) => exponents.place(Math.log10(value)),
+    ticks: exponents.ticks.map((exponent) => Number((10 ** exponent).toPrecision(2))),
+  };
+}
+
+function scale(low, high, stride) {
+  const first = Math.ceil(low / stride);
+  const length = Math.floor(high / stride) - first + 1;
+  return {
+    place: (value) => (high > low ? ((value - low) / (high - low)) * 100 : 100),
+    ticks: Array.from({ length }, (_, index) => (first + index) * stride + 0), // + 0 mends -0
+  };
+}
