@@ -1,0 +1,52 @@
+"""Who may command the run."""
+
+import ipaddress
+import secrets
+import socket
+from urllib.parse import urlsplit
+
+from fastapi import HTTPException
+from starlette.datastructures import Headers
+
+
+class Access:
+    def __init__(self, token: str | None, token_hint: str) -> None:
+        self.token, self._token_hint = token, token_hint
+
+    def refusal(self, headers: Headers) -> HTTPException | None:
+        """Why a request with these headers may not command the run, or None if it may."""
+        if self.token is None:
+            if _is_from_another_site(headers):
+                return HTTPException(403, "with the token off, other web sites can't send commands")
+            return None
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
+        given_bytes = given.encode("latin-1").strip()
+        expected = self.token.encode(errors="surrogateescape").strip()
+        if scheme.lower() == "bearer" and secrets.compare_digest(given_bytes, expected):
+            return None
+        problem = "the token is wrong" if given else "the token is missing"
+        advice = f"{problem}: send 'Authorization: Bearer TOKEN'. {self._token_hint}"
+        return HTTPException(401, advice.strip(), {"WWW-Authenticate": "Bearer"})
+
+
+def _is_from_another_site(headers: Headers) -> bool:
+    """Goes by headers that browsers set and pages cannot. Other clients send neither."""
+    if site := headers.get("sec-fetch-site"):  # sent only to HTTPS and to localhost
+        return site not in ("same-origin", "none")
+    if not (origin := headers.get("origin")):
+        return False
+    try:
+        page = urlsplit(origin)
+    except ValueError:
+        return True
+    return page.netloc != headers.get("host") or _could_be_rebound(page.hostname or "")
+
+
+def _could_be_rebound(host: str) -> bool:
+    """Whoever owns a name can point it at this machine, and their page is then same-origin."""
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return host not in ("localhost", socket.gethostname().lower())
+    return False
