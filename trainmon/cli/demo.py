@@ -1,0 +1,64 @@
+"""`trainmon demo`: its options. The training itself is in `demo_training`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+
+T = TypeVar("T")
+
+NAME, STEPS, SAVE_EVERY, EVAL_EVERY = "demo", 5000, "30s", "20s"
+
+
+def demo(
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="Train up to this step.", show_default=str(STEPS))
+    ] = None,
+    output: Annotated[
+        Path, typer.Option(file_okay=False, help="The folder for checkpoints.")
+    ] = Path("trainmon-demo"),
+    data: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True,
+            dir_okay=False,
+            help="Any file of up to 1 GiB, read as bytes.",
+            show_default="Python's language reference",
+        ),
+    ] = None,
+    save_every: Annotated[
+        str | None, typer.Option(help='Such as 15m or "500 steps".', show_default=SAVE_EVERY)
+    ] = None,
+    eval_every: Annotated[
+        str | None, typer.Option(help='Such as 15m or "1 epoch".', show_default=EVAL_EVERY)
+    ] = None,
+    time_limit: Annotated[
+        str | None, typer.Option(help="Save and exit with 75 before this long has passed.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The run's name.", show_default=NAME)] = None,
+    workers: Annotated[int, typer.Option(min=0, help="The loader's worker processes.")] = 2,
+) -> None:
+    """Train a small transformer on text. Run it again, and it resumes."""
+    from trainmon.cli import demo_data, demo_training  # they import torch, which takes seconds
+
+    try:
+        exit_code = demo_training.train(
+            demo_data.read_text(data),
+            output,
+            workers,
+            name=_choose(name, "TRAINMON_NAME", NAME),
+            total_steps=_choose(steps, "TRAINMON_TOTAL_STEPS", STEPS),
+            save_every=_choose(save_every, "TRAINMON_SAVE_EVERY", SAVE_EVERY),
+            eval_every=_choose(eval_every, "TRAINMON_EVAL_EVERY", EVAL_EVERY),
+            time_limit=time_limit,
+        )
+    except (OSError, ValueError) as error:
+        typer.echo(f"trainmon: {error}", err=True)
+        raise typer.Exit(1) from error
+    raise typer.Exit(exit_code)
+
+
+def _choose(option: T | None, variable: str, default: T) -> T | None:
+    """None leaves the setting to its variable, which the recorder reads."""
+    return option if option is not None or os.environ.get(variable, "").strip() else default
