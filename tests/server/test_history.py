@@ -37,15 +37,7 @@ def test_a_reading_keeps_what_is_known_and_leaves_out_the_rest():
             "step": 7,
             "elapsed_seconds": 7.0,
             "phase_seconds": {"data": 7.0},
-            "pace": {
-                "seconds_per_step": {
-                    "low": 0.5,
-                    "mean": 0.5,
-                    "high": 0.5,
-                    "finite": 1,
-                    "not_finite": 0,
-                }
-            },
+            "pace": {"seconds_per_step": [0.5, 0.5, 0.5, 1, 0]},
             "scalars": {},
         }
     ]

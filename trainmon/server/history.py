@@ -5,16 +5,16 @@ import math
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from trainmon.core.status import Phase, Status
 
-MAX_POINTS = 300  # even, so that the points merge in pairs
+MAX_POINTS = 240  # even, so that the points merge in pairs
 PACE_FIELDS = ("seconds_per_step", "samples_per_second", "tokens_per_second")
 
 
-@dataclass(frozen=True)
-class Spread:
-    """The readings of one figure. `low`, `mean` and `high` cover the finite ones."""
+class Spread(NamedTuple):
+    """One figure: low, mean and high of its finite readings, then how many were and were not."""
 
     low: float | None
     mean: float | None
@@ -47,7 +47,7 @@ class History:
     """Each point covers as many readings as the next. When they grow too many, pairs merge."""
 
     def __init__(self) -> None:
-        self._id = secrets.token_hex(8)
+        self.id = secrets.token_hex(8)
         self._readings = 0
         self._readings_per_point = 1
         self._points: list[Point] = []
@@ -72,7 +72,7 @@ class History:
             for point in self._points[len(self._rendered) :]
         ]
         return (
-            f'{{"history_id":"{self._id}","readings_per_point":{self._readings_per_point},'
+            f'{{"history_id":"{self.id}","readings_per_point":{self._readings_per_point},'
             f'"points":[{",".join(self._rendered[start:])}]}}'
         )
 

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import hashlib
+import json
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -16,7 +17,9 @@ from trainmon.server.history import Excerpt, History
 
 logger = logging.getLogger("trainmon")
 
-READING_SECONDS = 1.0
+READING_SECONDS = 1.0  # the server, as it stops, waits longer than this for open requests
+ENDING_WAIT_SECONDS = 45.0  # under the minute after which proxies tend to hang up
+MAX_ENDING_WAITS = 4  # a browser's tabs share six connections to a server
 
 _STATIC = Path(__file__).with_name("static")
 _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -24,7 +27,8 @@ _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg
 
 def page_router(status: Callable[[], Status]) -> APIRouter:
     """The page's routes. While the app that includes them runs, they record `status()`."""
-    history = History()
+    history, ended = History(), asyncio.Event()
+    ending_waits = asyncio.Semaphore(MAX_ENDING_WAITS)
     # Read now: a package upgraded, or a file system lost, in mid-run can't break the page.
     html = (_STATIC / "index.html").read_text("utf-8")
     files = {
@@ -41,7 +45,7 @@ def page_router(status: Callable[[], Status]) -> APIRouter:
 
     @asynccontextmanager
     async def recording(app: FastAPI) -> AsyncIterator[None]:
-        task = asyncio.create_task(_record(status, history))
+        task = asyncio.create_task(_record(status, history, ended))
         try:
             yield
         finally:
@@ -67,14 +71,31 @@ def page_router(status: Callable[[], Status]) -> APIRouter:
         """The scalars, pace and phases since this process started, thinned as they grow."""
         return Response(history.excerpt_json(start), media_type="application/json", headers=headers)
 
+    @router.get("/ending/{history_id}", include_in_schema=False)
+    async def get_ending(history_id: str) -> Response:
+        """Waits for the final figures. The server goes too soon after them for a poll to see."""
+        if history_id != history.id:
+            raise HTTPException(404, "that is another process's history")
+        if ending_waits.locked():
+            raise HTTPException(429, "enough pages are waiting for the end")
+        async with ending_waits:
+            try:
+                await asyncio.wait_for(ended.wait(), ENDING_WAIT_SECONDS)
+            except asyncio.TimeoutError:
+                return Response(status_code=204, headers=headers)
+        body = f'{{"status":{json.dumps(status().to_json())},"history":{history.excerpt_json()}}}'
+        return Response(body, media_type="application/json", headers=headers)
+
     return router
 
 
-async def _record(status: Callable[[], Status], history: History) -> None:
+async def _record(status: Callable[[], Status], history: History, ended: asyncio.Event) -> None:
     warned = False
-    while True:
+    while not ended.is_set():
         try:
-            history.add(status())
+            history.add(now := status())
+            if now.phase == "ended":
+                ended.set()
         except Exception as error:
             if not warned:
                 logger.warning("the page's history has a gap, and training goes on: %r", error)

@@ -1,6 +1,6 @@
 // Talks to one process: the one that answered first. Its port may later be another run's.
 
-const TIMEOUT_SECONDS = 15;
+const TIMEOUT_SECONDS = 10;
 const WAIT_SECONDS = 30; // under the minute after which proxies tend to hang up
 const TOKEN_KEY = `trainmon-token ${location.pathname}`;
 
@@ -25,6 +25,16 @@ export async function readRun() {
   if (start && news.readings_per_point !== known.readings_per_point) known = await readHistory(0);
   else known = { ...news, points: [...known.points.slice(0, start), ...news.points] };
   return { points: known.points, status: await get("status") };
+}
+
+/** Resolves to the run's final figures when it ends, or to null if the wait is cut short. */
+export async function readEnding() {
+  let response;
+  do response = await fetch(`ending/${known.history_id}`);
+  while (response.status === 204);
+  if (!response.ok) return null;
+  const { status, history } = await response.json();
+  return { status, points: history.points };
 }
 
 /** Resolves to the HTTP status and a body that is either a request or `{detail}`. */

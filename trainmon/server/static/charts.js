@@ -11,9 +11,10 @@ export function showCharts(status, points) {
   const series = [...scalarSeries(status), ...paceSeries(status)];
   for (const { key, read, ...figure } of series.filter(({ now }) => now !== null)) {
     if (!charts.has(key)) charts.set(key, new Chart());
-    const readings = points
-      .filter((point) => read(point))
-      .map((point) => ({ step: point.step, ...read(point) }));
+    const readings = points.filter(read).map((point) => {
+      const [low, mean, high, finite, notFinite] = read(point);
+      return { step: point.step, low, mean, high, finite, notFinite };
+    });
     charts.get(key).show({ ...figure, readings });
   }
   const cards = series.map(({ key }) => charts.get(key)?.card).filter(Boolean);
@@ -99,7 +100,7 @@ class Chart {
     const trace = (stretch, field) => stretch.map((r) => [x.place(r.step), y.place(r[field])]);
     const upright = ({ step }) => `M${x.place(step)},0V100`;
     const stretches = finiteStretches(readings);
-    const faults = readings.filter((reading) => reading.not_finite);
+    const faults = readings.filter((reading) => reading.notFinite);
     const picked = this.#pointer !== null && nearest(readings, x, this.#pointer);
     const marked = picked?.finite ? picked : finite.at(-1);
 
