@@ -11,8 +11,6 @@ from trainmon.runtime import layout, stderr, text
 
 logger = logging.getLogger("trainmon")
 
-_ACTIVITIES = {"startup": "starting", "evaluate": "evaluating", "save": "saving"}
-
 
 class Console:
     """While entered, it brings the log to stderr. Ranks that don't lead show only errors."""
@@ -63,7 +61,7 @@ def _details(status: Status) -> list[str]:
     eta, scalars = text.eta(status), text.scalars(status)
     details = [
         text.steps(status),
-        "STALLED" if status.stalled else _ACTIVITIES.get(status.phase),
+        "STALLED" if status.stalled else text.ACTIVITIES.get(status.phase),
         eta and f"ETA {eta}",
         *scalars[:1],
         text.pace(status),

@@ -23,6 +23,7 @@ KEEP_SECONDS = 30 * 86400
 RUN_ID = re.compile("[0-9a-f]{32}")
 
 STATUS, ADDRESS, TOKEN, SUMMARY = "status.json", "address.json", "token", "summary.json"
+SIGN_IN = ".open.html"  # left by `trainmon open`; it holds the token
 
 # Lower case, and none of Windows' device names, so that it is one folder on every file system.
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))[a-z0-9][a-z0-9_.-]{0,79}(?<!\.)")
@@ -79,6 +80,11 @@ class PublishedRun:
         if is_alive is None:
             return "live" if self.quiet_seconds() < SILENT_SECONDS else "silent"
         return "live" if is_alive else "killed"
+
+    def is_replaced(self) -> bool:
+        """Whether a later process has taken the name."""
+        latest = PublishedRun.at(self.path)
+        return latest is not None and latest.owner != self.owner
 
     def quiet_seconds(self) -> float:
         return quiet_seconds(self.path / STATUS, claim_path(self.path, self.claim_number))

@@ -77,7 +77,7 @@ class RunFolder:
         with self._warning_once():
             if not self._hold():
                 return
-            for path in (self.token_path, self.path / ADDRESS, self._target_path):
+            for path in self._ways_in():
                 with self._warning_once():
                     path.unlink(missing_ok=True)
             self._write(STATUS, {"status": status.to_json()})
@@ -121,12 +121,14 @@ class RunFolder:
         if latest != number:  # others came and went since this process looked
             return False
         leftovers = [layout.claim_path(self.path, old) for old in earlier]
-        leftovers += [self.path / name for name in (TOKEN, ADDRESS, SUMMARY, STATUS)]
-        for path in [*leftovers, self._target_path]:
+        for path in [*leftovers, self.path / SUMMARY, self.path / STATUS, *self._ways_in()]:
             path.unlink(missing_ok=True)
         for name in (COMMANDS, REPLIES):
             shutil.rmtree(self.path / name, ignore_errors=True)
         return True
+
+    def _ways_in(self) -> list[Path]:
+        return [self.token_path, self.path / layout.SIGN_IN, self.path / ADDRESS, self._target_path]
 
     def _write(self, file_name: str, record: Mapping[str, Any]) -> None:
         files.write_record(self.path / file_name, {"process_id": self._owner.process_id, **record})

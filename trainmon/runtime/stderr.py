@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import TextIO
 
 from trainmon.runtime.text import printable
 
@@ -26,9 +27,10 @@ def columns() -> int:
 
 
 def write(text: str) -> None:
-    stream = sys.stderr
+    stream: TextIO = sys.stderr
+    is_original = stream is sys.__stderr__
     with suppress(*_UNUSABLE):
-        if stream is not sys.__stderr__:
+        if not is_original:
             stream.write(text)
             stream.flush()
             return

@@ -5,6 +5,8 @@ from trainmon.core.status import RUN_ME_AGAIN, Status, StopReason, exit_code
 
 _SCALARS_IN_A_LINE = 8
 
+ACTIVITIES = {"startup": "starting", "evaluate": "evaluating", "save": "saving"}
+
 _REASONS: dict[StopReason | None, str] = {
     "completed": "completed",
     "data_exhausted": "ran out of data",
@@ -88,7 +90,7 @@ def last_checkpoint(status: Status) -> str:
     checkpoint = status.last_checkpoint
     return join(
         f"step {checkpoint.step}" if checkpoint else "none",
-        checkpoint and checkpoint.path and printable(checkpoint.path),
+        printable(checkpoint.path) if checkpoint and checkpoint.path else None,
         plural(status.unsaved_steps, "unsaved step") if status.unsaved_steps else None,
     )
 

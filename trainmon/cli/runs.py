@@ -1,0 +1,186 @@
+"""One process of a run, as the command reaches it: by its folder, or by an address alone."""
+
+import ipaddress
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from trainmon.cli.client import Client
+from trainmon.cli.decode import decode_request, decode_status
+from trainmon.cli.errors import CommandError, UnreachableError
+from trainmon.core.intervals import format_duration
+from trainmon.core.requests import Action, Request
+from trainmon.core.status import Status
+from trainmon.runtime import files, layout, text
+from trainmon.runtime.layout import PublishedRun, RunState
+from trainmon.runtime.mailbox import Letter
+
+_POLL_SECONDS = 0.1
+_PROBE_SECONDS = 2.0  # a port that takes longer counts as out of reach
+_PICKUP_SECONDS = 90.0  # NFS may show a new file a minute late
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """A run's latest status, and whether the run is still there."""
+
+    state: RunState
+    status: Status
+    url: str | None
+
+    def to_json(self) -> dict[str, Any]:
+        return {"state": self.state, "url": self.url, **self.status.to_json()}
+
+
+@dataclass(frozen=True)
+class Order:
+    action: Action
+    wait_seconds: float  # for the outcome; with 0, only until the run has the order
+    save: bool = True
+    changes: Mapping[str, str] = field(default_factory=dict)
+
+
+class RunAtAddress:
+    """A run that is not in the run directory."""
+
+    def __init__(self, url: str, token: str | None) -> None:
+        self._client = Client(url, token)
+
+    def look(self) -> Sighting:
+        status = self._client.status()
+        return Sighting("ended" if status.phase == "ended" else "live", status, self._client.url)
+
+    def connect(self) -> Client:
+        self._client.status()  # whatever else has the port is sent no token
+        return self._client
+
+    def carry_out(self, order: Order) -> Request:
+        return _over_http(self.connect(), order)
+
+
+class RunInFolder:
+    def __init__(self, published: PublishedRun) -> None:
+        self.published = published
+        self.name = published.owner.name
+        self.url: str | None = (published.read(layout.ADDRESS) or {}).get("url")
+        self._client = Client(self.url, self._read_token()) if self.url else None
+
+    def state(self) -> RunState:
+        return "killed" if self.published.is_replaced() else self.published.state()
+
+    def look(self) -> Sighting:
+        if self.state() == "live":
+            with suppress(UnreachableError):
+                _, status = self._verify()
+                return Sighting("ended" if status.phase == "ended" else "live", status, self.url)
+        if sighting := self.look_in_folder():
+            return sighting
+        self._require_live()
+        raise CommandError(f"{self.name} has published no status yet")
+
+    def look_in_folder(self) -> Sighting | None:
+        state, status = self.state(), self._published_status()
+        return Sighting(state, status, self.url if state == "live" else None) if status else None
+
+    def connect(self) -> Client:
+        self._require_live()
+        return self._verify()[0]
+
+    def carry_out(self, order: Order) -> Request:
+        try:
+            client = self.connect()
+        except UnreachableError:
+            return self._through_files(order)
+        return _over_http(client, order)
+
+    @property
+    def is_bound_elsewhere(self) -> bool:
+        """Whether its address is another host's loopback, which from here is some other server."""
+        return _is_loopback(self.url or "") and not self.published.owner.is_on_this_host
+
+    def _verify(self) -> tuple[Client, Status]:
+        """Asks who has the port, before anyone there is sent a token or a command."""
+        if self._client is None:
+            raise UnreachableError(f"{self.name} serves no HTTP")
+        if self.is_bound_elsewhere:
+            raise UnreachableError(
+                f"{self.name} listens only on the loopback of {self.published.owner.host}: "
+                "run this command there"
+            )
+        status, expected = self._client.status(_PROBE_SECONDS), self._published_status()
+        if expected is None or _identity(status) != _identity(expected):
+            raise UnreachableError(f"another run than {self.name} answers at {self.url}")
+        return self._client, status
+
+    def _through_files(self, order: Order) -> Request:
+        started = time.monotonic()
+        folder, process_id = self.published.path, self.published.owner.process_id
+        try:
+            letter = Letter.send(folder, process_id, order.action, order.save, order.changes)
+        except OSError as error:
+            raise CommandError(f"can't reach {self.name}, or leave it a command: {error}") from None
+        try:
+            while True:
+                state = self.state()  # first, because a run writes its last reply before it ends
+                request, waited = decode_request(letter.reply()), time.monotonic() - started
+                if request and (not request.is_open or waited >= order.wait_seconds):
+                    return request
+                if state != "live":
+                    raise CommandError(f"{self.name} {self._fate(state)}, and gave no answer")
+                if waited >= (order.wait_seconds or _PICKUP_SECONDS) and not request:
+                    fate = "it was withdrawn" if letter.withdraw() else "it may still be obeyed"
+                    raise CommandError(f"{self.name} did not answer the command in time; {fate}")
+                time.sleep(_POLL_SECONDS)
+        finally:
+            letter.withdraw()  # after Ctrl-C, nothing lies in wait for a run that is frozen
+
+    def _require_live(self) -> None:
+        if (state := self.state()) != "live":
+            raise CommandError(f"{self.name} {self._fate(state)}")
+
+    def _fate(self, state: RunState) -> str:
+        if self.published.is_replaced():
+            return "was restarted as another process"
+        if state == "silent":
+            quiet = format_duration(min(self.published.quiet_seconds(), layout.KEEP_SECONDS))
+            return f"has given no sign of life from {self.published.owner.host} for {quiet}"
+        status = self._published_status()
+        if state == "ended" and status:
+            return f"has ended: it {text.ending(status)} at step {status.step}"
+        return "has ended" if state == "ended" else "was killed"
+
+    def _published_status(self) -> Status | None:
+        return decode_status((self.published.read(layout.STATUS) or {}).get("status"))
+
+    def _read_token(self) -> str | None:
+        with suppress(OSError, ValueError):
+            return files.read(self.published.path / layout.TOKEN).strip()
+        return None
+
+
+Run = RunAtAddress | RunInFolder
+
+
+def _is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
+def _identity(status: Status) -> tuple[str, ...]:
+    return status.name, status.run_id, status.host
+
+
+def _over_http(client: Client, order: Order) -> Request:
+    deadline = time.monotonic() + order.wait_seconds
+    request = client.send(order.action, order.save, order.changes, order.wait_seconds)
+    while request.is_open and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+        request = client.request(request.id)
+    return request

@@ -1,0 +1,166 @@
+"""What the command shows. Every cell is a `Text`, so nothing in it is read as markup."""
+
+import sys
+import time
+from collections.abc import Iterable
+
+import typer
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from trainmon.cli.runs import Sighting
+from trainmon.core.intervals import format_duration, plural
+from trainmon.core.status import Status
+from trainmon.runtime import text
+from trainmon.runtime.bar import gauge
+
+_GAUGE_COLUMNS = 30
+_PIPE_COLUMNS = 2000
+_COLOURS = {"done": "blue", "run me again": "yellow", "failed": "red"}
+
+
+def show(view: RenderableType) -> None:
+    console = Console()
+    if console.is_terminal:
+        console.print(view)
+        return
+    # A pipe gets each line whole, and without a table's padding.
+    for line in console.render_lines(view, console.options.update_width(_PIPE_COLUMNS), pad=False):
+        typer.echo("".join(segment.text for segment in line).rstrip())
+
+
+def show_each(sightings: Iterable[Sighting]) -> None:
+    """One card that changes at a terminal, and a line for each elsewhere."""
+    console = Console()
+    if not console.is_interactive:
+        for sighting in sightings:
+            typer.echo(_status_line(sighting))
+        return
+    from rich.live import Live
+
+    with Live(console=console, auto_refresh=False) as live:
+        for sighting in sightings:
+            live.update(status_card(sighting), refresh=True)
+
+
+def run_table(sightings: list[Sighting]) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for heading in ("NAME", "STATE", "STEP", "ETA", "HOST", "SEEN"):
+        table.add_column(heading, overflow="fold")
+    for sighting in sightings:
+        status = sighting.status
+        table.add_row(
+            _plain(status.name, "bold"),
+            _state(sighting),
+            _plain(text.progress(status)),
+            _plain(text.eta(status) if sighting.state == "live" else None),
+            _plain(status.host),
+            _plain(_ago(status.timestamp_seconds)),
+        )
+    return table
+
+
+def status_card(sighting: Sighting) -> Group:
+    status = sighting.status
+    progress = _plain(f"step {text.progress(status)}")
+    if status.progress_ratio is not None:
+        progress = (
+            gauge(status.progress_ratio, _GAUGE_COLUMNS, sys.stdout.encoding) + "  " + progress
+        )
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim", no_wrap=True)
+    table.add_column(overflow="fold")
+    table.add_row("progress", progress)
+    for label, value in _facts(sighting).items():
+        if value:
+            table.add_row(label, _plain(value))
+    return Group(Text("  ").join([_plain(status.name, "bold"), _state(sighting)]), table)
+
+
+def _status_line(sighting: Sighting) -> str:
+    status = sighting.status
+    return text.printable(f"{status.name} {_state(sighting)}: {text.log_line(status)}")
+
+
+def _facts(sighting: Sighting) -> dict[str, str | None]:
+    status, is_live = sighting.status, sighting.state == "live"
+    checkpoint = status.last_checkpoint
+    saved = _ago(checkpoint.timestamp_seconds) if checkpoint else None
+    schedule = [
+        f"{key.removesuffix('_every')} {when or 'off'}" for key, when in status.schedule.items()
+    ]
+    warnings = [event for event in status.events if event.kind in ("warning", "stall")]
+    return {
+        "ended": text.ending(status) if sighting.state == "ended" else None,
+        "error": status.error,
+        "ETA": text.eta(status) if is_live else None,
+        "deadline": _deadline(status) if is_live else None,
+        "scalars": text.join(*text.scalars(status)),
+        "speed": text.join(
+            text.pace(status),
+            *text.rates(status),
+            None if status.mfu_ratio is None else f"MFU {status.mfu_ratio:.0%}",
+        ),
+        "checkpoint": text.join(text.last_checkpoint(status), saved and f"saved {saved}"),
+        "schedule": text.join(*schedule, separator="; "),
+        "time": text.join(
+            format_duration(status.elapsed_seconds), text.time_spent(status), separator=": "
+        ),
+        "restarts": _restarts(status),
+        "ranks": _ranks(status),
+        "warning": f"step {warnings[-1].step}: {warnings[-1].text}" if warnings else None,
+        "where": text.join(status.host, status.job_id and f"job {status.job_id}", sighting.url),
+        "seen": None if (ago := _ago(status.timestamp_seconds)) == "just now" else ago,
+    }
+
+
+def _state(sighting: Sighting) -> Text:
+    status = sighting.status
+    if sighting.state == "ended":
+        outcome = text.outcome(status.stop_reason)
+        return _plain(outcome, _COLOURS[outcome])
+    if sighting.state != "live":
+        return _plain(sighting.state, "red")
+    if status.stalled:
+        return _plain(f"stalled in {status.phase}", "red")
+    return _plain(text.ACTIVITIES.get(status.phase, "training"), "green")
+
+
+def _deadline(status: Status) -> str | None:
+    if status.deadline_seconds is None:
+        return None
+    verdict = {True: "the run will finish by then", False: "the run may not finish by then"}
+    fits = status.finishes_before_deadline
+    left = format_duration(max(status.deadline_seconds, 0))
+    return text.join(f"in {left}", None if fits is None else verdict[fits])
+
+
+def _restarts(status: Status) -> str | None:
+    if not status.restarts:
+        return None
+    return text.join(
+        str(status.restarts),
+        f"{plural(status.redone_steps, 'step')} redone",
+        f"down for {format_duration(status.downtime_seconds)}",
+        None if status.goodput_ratio is None else f"goodput {status.goodput_ratio:.0%}",
+    )
+
+
+def _ranks(status: Status) -> str | None:
+    if status.ranks is None:
+        return str(status.world_size) if status.world_size > 1 else None
+    slowest = status.ranks.slowest
+    lag = format_duration(slowest.lag_seconds)
+    return f"{status.world_size}, slowest is {slowest.rank} on {slowest.host}, {lag} a step behind"
+
+
+def _ago(timestamp_seconds: float | None) -> str | None:
+    if timestamp_seconds is None:
+        return None
+    seconds = round(time.time() - timestamp_seconds)
+    return "just now" if seconds < 5 else f"{format_duration(seconds)} ago"
+
+
+def _plain(words: str | None, style: str = "") -> Text:
+    return Text.assemble((text.printable(words or ""), style))
