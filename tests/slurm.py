@@ -1,4 +1,4 @@
-"""A real one-node Slurm on loopback. Import the `slurm` fixture to use it."""
+"""A real one-node Slurm on loopback."""
 
 import getpass
 import os
@@ -7,8 +7,6 @@ import subprocess
 import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-
-import pytest
 
 from tests.support import eventually, free_port, missing, program
 
@@ -34,8 +32,11 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdParameters=config_overrides
 KillWait={kill_wait}
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
 NodeName={host} NodeAddr=127.0.0.1 CPUs=64
-PartitionName=all Nodes=ALL Default=YES MaxTime=INFINITE
+PartitionName=normal Nodes=ALL Default=YES PriorityTier=1
+PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 
 
@@ -60,6 +61,10 @@ class Cluster:
 
     def wait_for(self, job_id, *states, seconds=120):
         eventually(lambda: self.field(job_id, "State") in states, seconds)
+
+    def clear(self):
+        self.run("scancel", "--me")
+        eventually(lambda: not self.run("squeue", "--noheader"))
 
     def release(self, job_id):
         """Lifts the pause that Slurm puts on a requeued job."""
@@ -117,11 +122,4 @@ def running_cluster():
         try:
             yield cluster
         finally:
-            cluster.run("scancel", "--partition=all")
-            eventually(lambda: not cluster.run("squeue", "--noheader"))
-
-
-@pytest.fixture(scope="module")
-def slurm():
-    with running_cluster() as cluster:
-        yield cluster
+            cluster.clear()

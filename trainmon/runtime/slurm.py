@@ -62,12 +62,9 @@ class SlurmJob:
         """
         client = _Client()
         try:
-            state, reason = self._ask(client, "%T %r").split(maxsplit=1)
-            # A job that is being ended is COMPLETING, and Slurm would requeue even a cancelled one.
-            if state != "RUNNING" and reason != "TimeLimit":
+            if not self._may_requeue(client):
                 logger.info(
-                    "Slurm job %s is not requeued: it was cancelled, preempted or requeued already",
-                    self.id,
+                    "Slurm job %s was cancelled or is requeued already: leaving it", self.id
                 )
                 return False
             logger.info("requeueing Slurm job %s", self.id)
@@ -76,6 +73,14 @@ class SlurmJob:
             logger.warning("could not requeue Slurm job %s, so submit it again: %s", self.id, error)
             return False
         return True
+
+    def _may_requeue(self, client: "_Client") -> bool:
+        # Slurm would requeue even a cancelled job. Whatever ends a job, it shows as COMPLETING
+        # until its processes are gone, so the cause has to be read from other fields.
+        state, end, preempted, reason = self._ask(
+            client, "State", "EndTime", "PreemptTime", "Reason"
+        )
+        return state == "RUNNING" or reason == "TimeLimit" or (end.isdecimal() and end == preempted)
 
     def _watch(self, client: "_Client", on_change: Callable[[], object]) -> None:
         warned = False
@@ -95,7 +100,7 @@ class SlurmJob:
                 return
 
     def _refresh(self, client: "_Client", on_change: Callable[[], object]) -> None:
-        answer = self._ask(client, "%e")
+        [answer] = self._ask(client, "EndTime")
         if not (answer.isdecimal() or answer in ("NONE", "N/A", "Unknown")):
             raise SlurmError(f"squeue gave {answer!r} as the end")
         end = float(answer) if answer.isdecimal() else None
@@ -108,11 +113,13 @@ class SlurmJob:
                 self.grace_seconds = float(kill_wait[1])
                 on_change()
 
-    def _ask(self, client: "_Client", fields: str) -> str:
-        answer = client.run("squeue", "--noheader", f"--jobs={self.id}", f"--format={fields}")
+    def _ask(self, client: "_Client", *fields: str) -> list[str]:
+        columns = ",".join(f"{field}:40" for field in fields)
+        answer = client.run("squeue", "--noheader", f"--jobs={self.id}", f"--Format={columns}")
         if not answer.strip():
             raise SlurmError("squeue does not list it")
-        return answer.strip().splitlines()[0]  # a heterogeneous job has a line for each part
+        line = answer.strip().splitlines()[0]  # a heterogeneous job has one for each part
+        return line.strip().split(maxsplit=len(fields) - 1)
 
 
 def pause_seconds(seconds_left: float | None) -> float:
@@ -166,5 +173,5 @@ class _Client:
 
     def _kill(self) -> None:
         if self._process and self._process.returncode is None:
-            with suppress(ProcessLookupError):
+            with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
