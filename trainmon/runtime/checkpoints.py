@@ -116,9 +116,11 @@ class _Draft:
         try:
             yield
         except BaseException as error:
-            self._team.fail(error)
-            if self._team.leads:
-                self._remove_scratch()
+            try:
+                self._team.fail(error)
+            finally:
+                if self._team.leads:
+                    self._remove_scratch()
             raise
 
     def _create(self) -> str:

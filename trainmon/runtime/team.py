@@ -79,8 +79,11 @@ class Team:
 
     def fail(self, error: BaseException) -> None:
         """Tells the others, and waits for none: they may be stuck in a collective without us."""
+        first = mine = f"the save failed on rank {self._rank}: {error!r}"
         with suppress(RuntimeError):  # the store may have died with rank 0
-            self._store.compare_set(self._key("failure"), "", f"rank {self._rank}: {error!r}")
+            first = self._store.compare_set(self._key("failure"), "", mine).decode()
+        if first not in (mine, str(error)) and isinstance(error, Exception):
+            raise RuntimeError(first) from error  # ours may be a mere consequence
 
     def disband(self) -> None:
         """Rank 0 leaves last, because the store may live in its process."""
@@ -113,7 +116,7 @@ class Team:
         if not _poll(lambda: condition() or self._store.check([failure]), self._patience):
             raise TimeoutError(f"waited {self._patience:g} s for {what}")
         if self._store.check([failure]):
-            raise RuntimeError(f"the save failed on {self._read(failure)}")
+            raise RuntimeError(self._read(failure))
 
     def _key(self, topic: str) -> str:
         return f"{self._id}/{topic}"
