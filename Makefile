@@ -24,3 +24,6 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs/metrics.md: trainmon/server/catalogue.py trainmon/server/reference.py trainmon/core/status.py | setup
+	$(BIN)/python -m trainmon.server.reference > $@
