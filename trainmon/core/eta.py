@@ -1,13 +1,29 @@
-"""The time that a run has left: the steps to come, plus the pauses to come."""
+"""The time that a run has left: the steps to come, plus the pauses to come.
 
-import statistics
+docs/eta.md explains the method. Judge any change to it with benchmarks/eta.py.
+"""
+
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from trainmon.core.intervals import Every
-from trainmon.core.pace import Pace
+from trainmon.core.intervals import MAX_COUNT, MAX_SECONDS, Every
+from trainmon.core.pace import Earlier, Pace
+from trainmon.core.pauses import REMEMBERED, Pauses, Timer, count_by_timer, count_multiples
 
 Kind = Literal["evaluate", "save", "other"]
+KINDS: tuple[Kind, ...] = ("evaluate", "save", "other")
+
+# Shorter "other" pauses, mostly logging, count as step time. They would hide the epoch's rhythm.
+BRIEF_SECONDS = 1.0
+# The interval leans late, by this many spreads to one: runs are held up more often than sped up.
+LATE_SPREADS = 2
+# The spread of a perfectly steady pace, as a share of it.
+LEAST_SPREAD = 0.005
+# The pace's spread grows as in a random walk, with the root of plan over progress, up to this.
+MAX_WIDENING = 4
+# Room at the interval's late end for scheduled pauses not yet measured, as a share of step time.
+UNMEASURED: dict[Kind, float] = {"evaluate": 0.15, "save": 0.02, "other": 0.0}
 
 
 @dataclass(frozen=True)
@@ -20,17 +36,22 @@ class Eta:
 
 
 class Forecast:
+    """Learns what steps and pauses cost, in constant memory, and adds up those to come."""
+
     def __init__(self) -> None:
-        self._pace = Pace()
-        self._pauses: dict[str, list[float]] = {"evaluate": [], "save": [], "other": []}
+        self._pace = Pace(Earlier())
+        self._pauses = {kind: Pauses() for kind in KINDS}
 
     def add_steps(self, durations: list[float]) -> None:
         """Takes consecutive step times, with the pauses left out."""
-        self._pace.add(durations)
+        self._pace.add_steps(durations)
 
     def add_pause(self, kind: Kind, seconds: float, step: int) -> None:
         """Takes the time for which the loop was blocked at `step`, whatever the cause."""
-        self._pauses[kind] = [*self._pauses[kind][-15:], seconds]
+        if kind == "other" and seconds < BRIEF_SECONDS:
+            self._pace.add_overhead(seconds)
+        else:
+            self._pauses[kind].add(seconds, step)
 
     def estimate(
         self,
@@ -43,23 +64,121 @@ class Forecast:
         save_due_in: float | None,
         eval_due_in: float | None,
     ) -> Eta | None:
-        """The time left, or None until a step has been timed after warm-up."""
-        if not self._pace.steps:
+        """The time left after the pauses at `step`, or None during warm-up."""
+        road = _Road(step, max(step, total_steps), steps_per_epoch)
+        pace = self._pace.predict(road.steps)
+        if pace is None:
             return None
-        paused = 0.0
-        for kind, every in (("evaluate", eval_every), ("save", save_every)):
-            if costs := self._pauses[kind]:
-                count = sum(total_steps // n - step // n for n in every.steps)
-                paused += count * statistics.mean(costs[1:] or costs)
-        low, likeliest, high = (
-            pace * max(0, total_steps - step) + paused for pace in self._pace.predict()
-        )
-        return Eta(likeliest, low, high)
+        if not road.steps:
+            return Eta(0.0, 0.0, 0.0)
+        stepping = seconds = pace.seconds * road.steps
+        widening = min(math.sqrt(total_steps / max(1, step)), MAX_WIDENING)
+        spread = (pace.spread * road.steps + LEAST_SPREAD * stepping) * widening
+        unmeasured = 0.0
+        schedules: dict[Kind, tuple[Every, float | None]] = {
+            "other": (Every(), None),
+            "evaluate": (eval_every, eval_due_in),
+            "save": (save_every, save_due_in),
+        }
+        for kind, (every, due_in) in schedules.items():
+            # A timer also runs during the pauses counted so far.
+            timer = _timer(every, due_in, seconds / road.steps)
+            count = self._count(kind, every, timer, road)
+            if cost := self._pauses[kind].cost():
+                seconds += count * cost.seconds
+                spread += count * cost.spread
+            elif every and count:
+                unmeasured += UNMEASURED[kind] * stepping
+        # A loop that saves by itself may skip the last save.
+        last_save = self._pauses["save"].cost()
+        low = seconds - spread - (last_save.seconds if last_save else 0)
+        return Eta(seconds, max(low, stepping / 2), seconds + LATE_SPREADS * spread + unmeasured)
 
     def state_dict(self) -> dict[str, Any]:
-        return {kind: list(costs) for kind, costs in self._pauses.items()}
+        state: dict[str, Any] = {"pace": self._pace.learned()._asdict()}
+        for kind, pauses in self._pauses.items():
+            if cost := pauses.cost():
+                state[kind] = {"seconds": cost.seconds, "steps": list(pauses.steps)}
+        return state
 
     def load_state_dict(self, state: object) -> None:
-        if not isinstance(state, dict):
-            raise ValueError("the forecast's state must be a dict")
-        self._pauses = {kind: list(state.get(kind, [])) for kind in self._pauses}
+        """Starts a new warm-up. Raises ValueError, and changes nothing, if the state is damaged."""
+        match state:
+            case {**parts} if parts.keys() <= {"pace", *KINDS}:
+                earlier = _read_pace(parts["pace"]) if "pace" in parts else Earlier()
+                pauses = {k: _read_pauses(parts[k]) if k in parts else Pauses() for k in KINDS}
+                self._pace, self._pauses = Pace(earlier), pauses
+            case _:
+                raise ValueError(f"the ETA's state must be a dict of pace, {', '.join(KINDS)}")
+
+    def _count(self, kind: Kind, every: Every, timer: Timer | None, road: "_Road") -> int:
+        """How many pauses of this kind are still to come."""
+        # Every run ends with a save, so count the saves before the last step and add that one.
+        final = kind == "save"
+        until = road.total_steps - final
+        if every:
+            periods = road.periods(every)
+            by_timer = count_by_timer(periods, timer, road.step, until) if timer else 0
+            return count_multiples(periods, road.step, until) + by_timer + final
+        pauses = self._pauses[kind]
+        count = pauses.count_by_rhythm(road.step, until)
+        if count is None and kind != "save" and road.ends_only_epoch(list(pauses.steps)):
+            count = count_multiples(road.periods(Every(epochs=(1,))), road.step, until)
+        return (count or 0) + final
+
+
+@dataclass(frozen=True)
+class _Road:
+    """The part of the plan that lies ahead."""
+
+    step: int
+    total_steps: int
+    steps_per_epoch: float | None
+
+    @property
+    def steps(self) -> int:
+        return self.total_steps - self.step
+
+    def periods(self, every: Every) -> list[float]:
+        """The step and epoch intervals, in steps. Epochs of unknown length are left out."""
+        epoch = self.steps_per_epoch
+        return [*every.steps, *(count * epoch for count in every.epochs if epoch)]
+
+    def ends_only_epoch(self, steps: list[int]) -> bool:
+        """Whether these are one step, the last of the only epoch that has ended."""
+        epoch = self.steps_per_epoch or 0
+        return len(steps) == 1 and abs(steps[0] - epoch) < 1 and self.step <= 2 * epoch
+
+
+def _timer(every: Every, due_in: float | None, seconds_per_step: float) -> Timer | None:
+    """A timer fires at the first step that ends after its time is up."""
+    if not every.seconds or not seconds_per_step:
+        return None
+    waits = every.seconds if due_in is None else due_in, every.seconds
+    return Timer(*(max(1, math.ceil(wait / seconds_per_step - 1e-9)) for wait in waits))
+
+
+def _read_pace(state: object) -> Earlier:
+    match state:
+        case {"steps": steps, "seconds": seconds, "spread": spread}:
+            return Earlier(_read_step(steps), _read_seconds(seconds), _read_seconds(spread))
+    raise ValueError("the ETA's pace needs steps, seconds and spread")
+
+
+def _read_pauses(state: object) -> Pauses:
+    match state:
+        case {"seconds": seconds, "steps": [*steps]} if len(steps) <= REMEMBERED:
+            return Pauses(map(_read_step, steps), _read_seconds(seconds))
+    raise ValueError(f"the ETA's pauses need seconds and at most {REMEMBERED} steps")
+
+
+def _read_step(value: object) -> int:
+    if type(value) is int and 0 <= value <= MAX_COUNT:
+        return value
+    raise ValueError(f"the ETA's state holds {value!r:.40} in place of a number of steps")
+
+
+def _read_seconds(value: object) -> float:
+    if (type(value) is int or type(value) is float) and 0 <= value <= MAX_SECONDS:
+        return value
+    raise ValueError(f"the ETA's state holds {value!r:.40} in place of a duration")
