@@ -1,5 +1,6 @@
 """The true length of a loader whose `len()` is missing or wrong."""
 
+import copy
 import random
 import sys
 from collections.abc import Iterable, Iterator
@@ -32,9 +33,17 @@ def count_batches(iterable: Iterable[object]) -> int:
                 return Frame("counting", ratio, [f"{count} batches"])
 
             stack.enter_context(Bar(frame))
-        for _ in iterable:
+        for _ in _stand_in(iterable):
             count += 1
     return count
+
+
+def _stand_in(iterable: Iterable[object]) -> Iterable[object]:
+    """Workers that outlived the count would carry its random state into training."""
+    if getattr(iterable, "persistent_workers", False):
+        iterable = copy.copy(iterable)
+        vars(iterable)["persistent_workers"] = False  # DataLoader refuses a plain assignment
+    return iterable
 
 
 @contextmanager
@@ -52,8 +61,4 @@ def _random_state_kept(loader: object) -> Iterator[None]:
                     restore.callback(generator.set_state, generator.get_state())
             if torch.cuda.is_initialized():
                 restore.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state())
-        # Workers that outlived the count would keep its seeds, and the next pass would draw none.
-        if getattr(loader, "persistent_workers", False):
-            restore.callback(setattr, loader, "persistent_workers", True)
-            setattr(loader, "persistent_workers", False)  # noqa: B010
         yield

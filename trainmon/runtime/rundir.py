@@ -85,12 +85,13 @@ class RunFolder:
 
     def read_journal(self, run_id: str) -> dict[str, Any] | None:
         """What `write_journal` last stored for this run, under any name and in any process."""
-        return files.read_record(self._journal_path(run_id))
+        journal = (files.read_record(self._journal_path(run_id)) or {}).get("journal")
+        return journal if isinstance(journal, dict) else None
 
     def write_journal(self, run_id: str, data: Mapping[str, Any]) -> None:
         with self._warning_once():
             files.make_private_folder(self._directory.journals)
-            files.write_record(self._journal_path(run_id), data)
+            files.write_record(self._journal_path(run_id), {"journal": data})
 
     def _journal_path(self, run_id: str) -> Path:
         return self._directory.journals / f"{layout.folder_name(run_id)}.json"

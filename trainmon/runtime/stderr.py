@@ -52,7 +52,7 @@ class SharedStderr(logging.Handler):
         super().__init__()
         self._users: list[bool] = []  # for each, whether it leads its ranks
         self._lowered_level = False
-        self._bar_columns = 0
+        self._bar, self._bar_columns = "", 0
 
     @contextmanager
     def attached(self, leader: bool) -> Iterator[None]:
@@ -71,20 +71,22 @@ class SharedStderr(logging.Handler):
     def draw_bar(self, line: str, width: int) -> None:
         with self._locked():
             write(f"\r{line}")
-            self._bar_columns = width
+            self._bar, self._bar_columns = line, width
 
     def erase_bar(self) -> None:
         with self._locked():
-            if self._bar_columns:
-                write(f"\r{' ' * min(self._bar_columns, columns())}\r")
-            self._bar_columns = 0
+            write(self._eraser())
+            self._bar, self._bar_columns = "", 0
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not self._user_has_handler():
-            level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-            lines = "\n".join(map(printable, self.format(record).split("\n")))
-            self.erase_bar()
-            write(f"trainmon: {level}{lines}\n")
+        if self._user_has_handler():
+            return
+        level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        lines = "\n".join(map(printable, self.format(record).split("\n")))
+        write(f"{self._eraser()}trainmon: {level}{lines}\n{self._bar}")
+
+    def _eraser(self) -> str:
+        return f"\r{' ' * min(self._bar_columns, columns())}\r" if self._bar else ""
 
     def _attach(self) -> None:
         # WARNING on the root logger is Python's default. Any other level is someone's choice.
@@ -106,7 +108,8 @@ class SharedStderr(logging.Handler):
             return False
         if self._lowered_level and logging.root.level > max(logging.WARNING, record.levelno):
             return False
-        self.erase_bar()
+        if self._user_has_handler():
+            self.erase_bar()  # until the next redraw
         return True
 
     def _user_has_handler(self) -> bool:

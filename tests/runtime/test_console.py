@@ -1,0 +1,234 @@
+import io
+import logging
+import os
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.runs import URL, a_status
+from tests.support import eventually
+from trainmon.core.status import Checkpoint
+from trainmon.runtime import bar, text
+from trainmon.runtime.console import Console
+from trainmon.runtime.stderr import shared
+
+logger = logging.getLogger("trainmon")
+
+TRAINING = a_status(
+    step=250,
+    total_steps=1000,
+    progress_ratio=0.25,
+    scalars={"loss": 2.34567},
+    seconds_per_step=0.5,
+    tokens_per_second=12_345.0,
+    eta_seconds=375.0,
+    eta_low_seconds=350.0,
+    eta_high_seconds=420.0,
+)
+
+
+class Terminal(io.StringIO):
+    encoding = "utf-8"
+
+    def isatty(self):
+        return True
+
+    def lines(self):
+        """What a person would see: only the text after each line's last carriage return."""
+        return [line.rpartition("\r")[2] for line in self.getvalue().split("\n")]
+
+
+@contextmanager
+def fresh_process(stream=None):
+    """Logging as nobody has configured it, without pytest's handlers. Yields stderr."""
+    stream = stream or io.StringIO()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(logging.root, "handlers", [])
+        patch.setattr(sys, "stderr", stream)
+        patch.setattr(bar, "REDRAW_SECONDS", 0.01)
+        patch.setenv("TERM", "xterm")
+        try:
+            yield stream
+        finally:
+            logging.root.setLevel(logging.WARNING)
+            logger.setLevel(logging.NOTSET)
+
+
+def console(**options):
+    return Console(lambda: TRAINING, **options)
+
+
+def test_the_log_line_has_the_eta_with_its_interval():
+    with fresh_process() as stderr, console() as out:
+        out.log_line(TRAINING)
+        out.log_line(a_status())
+    assert stderr.getvalue().splitlines() == [
+        "trainmon: step 250/1000 (25%), loss 2.346, 500ms/step, 12.3k tokens/s, "
+        "ETA 6m 15s (5m 50s to 7m 00s)",
+        "trainmon: step 0",
+    ]
+
+
+def test_the_summary_says_why_it_ended_and_where_the_time_went():
+    status = a_status(
+        phase="ended",
+        stop_reason="time_limit",
+        step=40,
+        elapsed_seconds=100.0,
+        phase_seconds={"save": 20.0, "compute": 80.0, "evaluate": 0.0},
+        last_checkpoint=Checkpoint(40, "/ckpt/40"),
+    )
+    assert text.summary(status).splitlines() == [
+        "gpt stopped before its time limit at step 40 after 1m 40s: run me again",
+        "  time: compute 1m 20s (80%), save 20s (20%)",
+        "  last checkpoint: step 40, /ckpt/40",
+    ]
+
+
+def test_users_text_stays_text():
+    odd = "[red]%s\x1b[2J\n\x9b\udc80"
+    status = a_status(name=odd, error=odd, scalars={odd: 1}, last_checkpoint=Checkpoint(1, odd))
+    with fresh_process() as stderr, console() as out:
+        out.announce(odd, None, None)
+        out.log_line(status)
+        out.summarise(status)
+    assert stderr.getvalue().count(r"[red]%s\x1b[2J\n\x9b\udc80") == 5
+    assert stderr.getvalue().replace("\n", "").isprintable()
+
+
+def test_the_announcement_offers_curl_only_with_a_server(monkeypatch):
+    monkeypatch.delenv("TRAINMON_DIR")
+    with fresh_process() as stderr, console() as out:
+        out.announce("my run", None, None)
+        out.announce("gpt", URL, None)
+    assert stderr.getvalue().splitlines() == [
+        "trainmon: my run is running. To save a checkpoint now:",
+        "  trainmon checkpoint 'my run'",
+        f"trainmon: gpt is running at {URL}. To save a checkpoint now:",
+        "  trainmon checkpoint gpt",
+        f"  curl -sS --noproxy '*' -X POST '{URL}/checkpoint?wait=60'",
+    ]
+
+
+@pytest.mark.parametrize("level", [None, "INFO"])
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_the_users_logging_gets_each_line_once(when, level):
+    with fresh_process() as stderr:
+        if when == "before":
+            logging.basicConfig(format="mine %(message)s", level=level)
+        with console():
+            logging.basicConfig(format="mine %(message)s", level=level)
+            logger.info("hello")
+    assert stderr.getvalue() == "mine hello\n"
+
+
+@pytest.mark.parametrize("name", ["trainmon", None])
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_a_user_who_asked_for_quiet_gets_it(when, name):
+    with fresh_process() as stderr:
+        if when == "before":
+            logging.getLogger(name).setLevel("ERROR")
+        with console():
+            logging.getLogger(name).setLevel("ERROR")
+            logger.warning("no")
+            logger.error("yes")
+        assert logging.getLogger(name).level == logging.ERROR
+    assert stderr.getvalue() == "trainmon: error: yes\n"
+
+
+def test_overlapping_consoles_log_once_and_leave_nothing_behind():
+    threads = threading.enumerate()
+    with fresh_process(Terminal()) as stderr:
+        first, second = console().__enter__(), console().__enter__()
+        first.start_bar()
+        second.start_bar()
+        logger.info("both")
+        first.__exit__()
+        logger.info("second")
+        second.__exit__()
+        logger.info("neither")
+        assert (logger.handlers, logger.filters, logger.level) == ([], [], logging.NOTSET)
+    assert stderr.lines() == ["trainmon: both", "trainmon: second", ""]
+    assert set(threading.enumerate()) <= set(threads)
+
+
+def test_other_ranks_show_only_errors():
+    with fresh_process(Terminal()) as stderr, console(leader=False, progress=True) as out:
+        out.start_bar()
+        out.announce("gpt", URL, None)
+        logger.warning("the same on every rank")
+        logger.error("only here")
+    assert not out.has_bar
+    assert stderr.getvalue() == "trainmon: error: only here\n"
+
+
+@pytest.mark.parametrize(
+    ("stream", "progress", "expected"),
+    [(Terminal, None, True), (Terminal, False, False), (io.StringIO, None, False)],
+)
+def test_the_bar_is_on_at_a_terminal(stream, progress, expected):
+    with fresh_process(stream()):
+        assert console(progress=progress).has_bar is expected
+
+
+def test_log_lines_pass_above_the_bar():
+    with fresh_process(Terminal()) as stderr, console() as out:
+        stdout = sys.stdout
+        out.start_bar()
+        eventually(lambda: "250/1000  ETA 6m 15s (5m 50s to 7m 00s)  loss" in stderr.getvalue())
+        assert (sys.stdout, sys.stderr) == (stdout, stderr)
+        for _ in range(3000):
+            logger.info("hello")
+        assert "250/1000" in stderr.lines()[-1]
+    assert stderr.lines() == ["trainmon: hello"] * 3000 + [""]
+    assert "\x1b[?25l" not in stderr.getvalue()  # a hidden cursor would outlive a SIGKILL
+
+
+def test_the_bar_makes_way_for_the_users_handler():
+    with fresh_process(Terminal()) as stderr, console():
+        logging.basicConfig(format="mine %(message)s")
+        shared.draw_bar("the bar", 7)
+        logger.info("hello")
+    assert stderr.getvalue() == "\rthe bar\r       \rmine hello\n"
+
+
+@given(st.text(max_size=60), st.none() | st.floats(0, 2), st.integers(1, 200))
+def test_the_bar_fills_exactly_one_line(name, ratio, width):
+    frame = bar.Frame(text.printable(name), ratio, ["1/2", text.printable(name), "损失 2.5"])
+    assert bar.lay_out(frame, width, "utf-8").cell_len == width
+
+
+def test_a_narrow_bar_drops_whole_details():
+    frame = bar.Frame("[b]x", 0.5, ["5/10", "ETA 1m 00s (50s to 1m 10s)", "loss 2"])
+    assert bar.lay_out(frame, 32, "ascii").plain.rstrip() == "[b]x  ##--  5/10  loss 2"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fault", ["pass", "sys.stderr.close()", "os.close(2)", "sys.stderr = None"]
+)
+def test_a_broken_stderr_changes_not_even_the_exit_code(fault):
+    script = f"""
+import os, sys, time
+from tests.runs import a_status
+from trainmon.runtime.console import Console
+from trainmon.runtime.stderr import shared
+with Console(a_status, progress=True) as console:
+    console.start_bar()
+    {fault}
+    time.sleep(0.3)
+    console.log_line(a_status())
+    console.summarise(a_status())
+sys.exit(75)
+"""
+    reader, writer = os.pipe()
+    os.close(reader)
+    buffered = {**os.environ, "PYTHONUNBUFFERED": ""}
+    done = subprocess.run([sys.executable, "-c", script], stderr=writer, env=buffered)
+    os.close(writer)
+    assert done.returncode == 75

@@ -1,0 +1,120 @@
+import os
+
+import pytest
+
+from trainmon.core.intervals import Every
+from trainmon.core.requests import Requests
+from trainmon.runtime import mailbox
+from trainmon.runtime.mailbox import Letter, Mailbox
+
+
+@pytest.fixture
+def requests():
+    return Requests()
+
+
+@pytest.fixture
+def serve(tmp_path, requests):
+    box = Mailbox(tmp_path, "me")
+    return lambda: box.serve(requests)
+
+
+@pytest.fixture
+def send(tmp_path):
+    def send(action, to="me", save=True, **changes):
+        return Letter.send(tmp_path, to, action, save, changes)
+
+    return send
+
+
+def test_a_command_is_submitted_once_and_its_reply_follows_it(send, serve, requests):
+    letter = send("checkpoint")
+    serve()
+    serve()
+    assert letter.reply()["state"] == "pending"
+    assert not letter.withdraw()
+    (taken,) = requests.start("checkpoint", 12)
+    requests.finish([taken], path="/ckpt/12")
+    serve()
+    assert [letter.reply()[key] for key in ("state", "step", "path")] == ["done", 12, "/ckpt/12"]
+
+
+@pytest.mark.parametrize("save", [True, False])
+def test_a_stop_says_whether_to_save(send, serve, requests, save):
+    send("stop", save=save)
+    serve()
+    assert (requests.pending(), requests.stop_saves) == ({"stop"}, save)
+
+
+def test_the_later_change_of_schedule_wins(send, serve, requests):
+    send("schedule", save_every="1m", eval_every="off")
+    send("schedule", save_every="auto")
+    serve()
+    changes = requests.changes(requests.start("schedule", 1))
+    assert changes == {"save_every": Every(auto=True), "eval_every": Every()}
+
+
+def test_commands_for_another_process_or_withdrawn_are_not_obeyed(send, serve, requests):
+    send("stop", to="the process before the requeue")
+    assert send("stop").withdraw()
+    serve()
+    assert requests.pending() == set()
+
+
+def test_another_users_command_is_not_obeyed(send, serve, requests, monkeypatch):
+    send("stop")
+    another_user = os.geteuid() + 1
+    monkeypatch.setattr(os, "geteuid", lambda: another_user)
+    serve()
+    assert requests.pending() == set()
+
+
+@pytest.mark.parametrize(
+    ("action", "changes", "error"),
+    [
+        ("dance", {}, "no command 'dance'"),
+        ("schedule", {"window": "5m"}, "no setting 'window'"),
+        ("schedule", {"log_every": "5"}, "has no unit"),
+    ],
+)
+def test_a_bad_command_fails_with_the_reason(send, serve, requests, action, changes, error):
+    letter = send(action, **changes)
+    serve()
+    assert letter.reply()["state"] == "failed"
+    assert error in letter.reply()["error"]
+    assert requests.pending() == set()
+
+
+def test_a_damaged_file_holds_up_no_other(tmp_path, send, serve, requests):
+    send("evaluate")
+    (tmp_path / "commands/0.json").write_text("{")
+    serve()
+    assert requests.pending() == {"evaluate"}
+
+
+def test_the_end_of_the_run_answers_open_and_late_commands(send, serve, requests):
+    early = send("checkpoint")
+    serve()
+    requests.close("it ended first")
+    late = send("checkpoint")
+    serve()
+    assert [x.reply()["error"] for x in (early, late)] == ["it ended first", "the run has ended"]
+
+
+def test_a_reply_that_could_not_be_written_is_tried_again(tmp_path, send, serve, requests):
+    letter = send("stop")
+    (tmp_path / "replies").touch()
+    with pytest.raises(FileExistsError):
+        serve()
+    (tmp_path / "replies").unlink()
+    serve()
+    assert letter.reply()["state"] == "pending"
+    assert len(requests.start("stop", 1)) == 1
+
+
+def test_replies_do_not_pile_up(send, serve, requests, monkeypatch):
+    monkeypatch.setattr(mailbox, "MAX_REMEMBERED", 2)
+    requests.close("ended")
+    letters = [send("checkpoint") for _ in range(4)]
+    serve()
+    assert [letter.reply() is not None for letter in letters] == [False, False, True, True]
