@@ -45,9 +45,14 @@ class Cluster:
         self.config = folder / "slurm.conf"
 
     def run(self, *command, cwd=None, env=None):
-        environment = os.environ | {"SLURM_CONF": str(self.config)} | (env or {})
+        environment = os.environ | {"SLURM_CONF": str(self.config), "SLURM_TIME_FORMAT": "%s"}
         done = subprocess.run(
-            command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=60
+            command,
+            cwd=cwd,
+            env=environment | (env or {}),
+            capture_output=True,
+            text=True,
+            timeout=60,
         )
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
@@ -60,7 +65,8 @@ class Cluster:
         return self.run("squeue", "-h", "--states=all", f"--jobs={job_id}", f"--Format={name}:99")
 
     def wait_for(self, job_id, *states, seconds=120):
-        eventually(lambda: self.field(job_id, "State") in states, seconds)
+        """Returns the first of `states` that the job is seen in."""
+        return eventually(lambda: {self.field(job_id, "State")} & set(states), seconds).pop()
 
     def clear(self):
         self.run("scancel", "--me")

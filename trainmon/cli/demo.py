@@ -6,6 +6,8 @@ from typing import Annotated, TypeVar
 
 import typer
 
+from trainmon.cli.errors import CommandError
+
 T = TypeVar("T")
 
 NAME, STEPS, SAVE_EVERY, EVAL_EVERY = "demo", 5000, "30s", "20s"
@@ -54,8 +56,7 @@ def demo(
             time_limit=time_limit,
         )
     except (OSError, ValueError) as error:
-        typer.echo(f"trainmon: {error}", err=True)
-        raise typer.Exit(1) from error
+        raise CommandError(str(error)) from error
     raise typer.Exit(exit_code)
 
 
