@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import socket
 
 from trainmon.core.requests import Requests
 from trainmon.core.status import (
@@ -96,3 +97,23 @@ class FakeRun:
             token=token,
             token_hint="It is in /runs/token.",
         )
+
+
+def connect(server, data=b""):
+    """A raw connection, on which `data` has been sent."""
+    connection = socket.create_connection(("127.0.0.1", server.port), timeout=60)
+    connection.sendall(data)
+    return connection
+
+
+def read_to_end(connection):
+    with connection, connection.makefile("rb") as stream:
+        return stream.read()
+
+
+def raw_request(line, *headers):
+    return "\r\n".join([f"{line} HTTP/1.1", "Host: localhost", *headers, "", ""]).encode()
+
+
+def raw_command(target):
+    return raw_request(f"POST {target}", f"Authorization: Bearer {TOKEN}", "Connection: close")

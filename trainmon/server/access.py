@@ -13,20 +13,20 @@ class Access:
     def __init__(self, token: str | None, token_hint: str) -> None:
         self.token, self._token_hint = token, token_hint
 
-    def refusal(self, headers: Headers) -> HTTPException | None:
-        """Why a request with these headers may not command the run, or None if it may."""
+    def allows(self, headers: Headers) -> bool:
         if self.token is None:
-            if _is_from_another_site(headers):
-                return HTTPException(403, "with the token off, other web sites can't send commands")
-            return None
+            return not _is_from_another_site(headers)
         scheme, _, given = headers.get("authorization", "").partition(" ")
         # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
         given_bytes = given.encode("latin-1").strip()
         expected = self.token.encode(errors="surrogateescape").strip()
-        if scheme.lower() == "bearer" and secrets.compare_digest(given_bytes, expected):
-            return None
-        problem = "the token is wrong" if given else "the token is missing"
-        advice = f"{problem}: send 'Authorization: Bearer TOKEN'. {self._token_hint}"
+        return scheme.lower() == "bearer" and secrets.compare_digest(given_bytes, expected)
+
+    def refusal(self, headers: Headers) -> HTTPException:
+        if self.token is None:
+            return HTTPException(403, "with the token off, other web sites can't send commands")
+        problem = "wrong" if "authorization" in headers else "missing"
+        advice = f"the token is {problem}: send 'Authorization: Bearer TOKEN'. {self._token_hint}"
         return HTTPException(401, advice.strip(), {"WWW-Authenticate": "Bearer"})
 
 

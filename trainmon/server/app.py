@@ -30,7 +30,7 @@ from trainmon.server.exposition import Exposition
 from trainmon.server.models import Health, Problem, RunStatus, ScheduleChange
 from trainmon.server.pacing import SharedRender
 from trainmon.server.page import page_router
-from trainmon.server.scrapers import Scrapers
+from trainmon.server.scrapers import Scrapers, is_scrape
 from trainmon.version import __version__
 
 logger = logging.getLogger("trainmon")
@@ -99,10 +99,8 @@ def _readers(status: Callable[[], Status], requests: Requests, scrapers: Scraper
             return encode(exposition.of(now)), now.phase == "ended"
 
         body, ended = scrape.get(http.state.asked_at, render, content_type)
-        agent = http.headers.get("user-agent", "")
-        # The header also marks the agents that scrape on Prometheus's behalf.
-        if agent.startswith("Prometheus") or "x-prometheus-scrape-timeout-seconds" in http.headers:
-            scraper = (http.client and http.client.host, agent)
+        if is_scrape(http.headers):
+            scraper = (http.client and http.client.host, http.headers.get("user-agent"))
             scrapers.note(scraper, time.monotonic(), saw_end=ended)
         return Response(body, headers=_FRESH, media_type=content_type)
 
@@ -129,8 +127,8 @@ def _readers(status: Callable[[], Status], requests: Requests, scrapers: Scraper
 
 def _commands(requests: Requests, access: Access, closing: asyncio.Event) -> APIRouter:
     async def authorize(http: HttpRequest) -> None:
-        if refusal := access.refusal(http.headers):
-            raise refusal
+        if not access.allows(http.headers):
+            raise access.refusal(http.headers)
 
     in_schema = [] if access.token is None else [Depends(HTTPBearer(auto_error=False))]
     router = APIRouter(dependencies=[*in_schema, Depends(authorize)], responses=_problems(401, 403))

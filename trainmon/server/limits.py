@@ -1,6 +1,7 @@
 """What one client, or many, can make the server hold: connections, bodies and time."""
 
 import asyncio
+import math
 import time
 from typing import Any
 
@@ -11,12 +12,14 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from trainmon.server.access import Access
 from trainmon.server.pacing import Budget
+from trainmon.server.scrapers import is_scrape
 
 MAX_BODY_BYTES = 64 * 1024
 MAX_HEADER_BYTES = 64 * 1024  # a browser sends the cookies of every program on localhost
 MAX_CONNECTIONS = 256  # each takes a file descriptor from training, which often has 1024
 KEEP_ALIVE_SECONDS = 20
 CLIENT_SECONDS = 30.0  # to send a whole request, or to take an answer
+_SCRAPE_GAP_SECONDS = 0.5  # scrapes closer together than this queue like any reader
 
 _BUSY = b'{"detail":"too many connections"}'
 _BUSY_ANSWER = (
@@ -26,10 +29,11 @@ _BUSY_ANSWER = (
 
 
 class Gate:
-    """Stands before the app. It refuses large bodies, and makes all but commands wait in turn."""
+    """Stands before the app. It refuses large bodies, and makes readers wait their turn."""
 
     def __init__(self, app: ASGIApp, access: Access, budget: Budget) -> None:
         self._app, self._access, self._budget = app, access, budget
+        self._scraped_at = -math.inf
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -40,7 +44,7 @@ class Gate:
         if body is None:
             detail = {"detail": f"a body has at most {MAX_BODY_BYTES} bytes"}
             return await JSONResponse(detail, 413, {"Connection": "close"})(scope, receive, send)
-        if scope["method"] not in ("POST", "PATCH") or self._access.refusal(headers):
+        if not self._passes_the_queue(scope["method"], headers):
             await self._budget.turn()
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
@@ -48,6 +52,14 @@ class Gate:
             return unread.pop() if unread else await receive()
 
         return await self._app(scope, replay, send)
+
+    def _passes_the_queue(self, method: str, headers: Headers) -> bool:
+        if method in ("POST", "PATCH"):
+            return self._access.allows(headers)
+        if is_scrape(headers) and time.monotonic() - self._scraped_at > _SCRAPE_GAP_SECONDS:
+            self._scraped_at = time.monotonic()
+            return True
+        return False
 
 
 async def _read_body(headers: Headers, receive: Receive) -> bytes | None:
@@ -85,8 +97,10 @@ class Connection(H11Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._timer.cancel()
+        self.app = self._app  # breaks a cycle: many trainers turn the garbage collector off
         if self._answering:
             self._answering.cancel()  # gives up its place in the queue, or its wait
+            self._answering = None
 
     def on_response_complete(self) -> None:
         self._restart_timer()

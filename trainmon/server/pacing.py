@@ -1,8 +1,8 @@
 """The server shares the GIL with training, so it lives on a budget of CPU time.
 
-Whatever its thread does is charged. Once the savings are spent, readers queue, and commands pass
-them. What cannot queue, such as new connections, malformed requests and the commands themselves,
-may overdraw a little. Past that, the whole event loop sleeps.
+Whatever its thread does is charged. Once the savings are spent, readers queue. What does not
+queue (commands, Prometheus's scrapes, new connections, malformed requests) may overdraw a little.
+Past that, the whole event loop sleeps.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 SHARE = 0.05  # of one core
-SAVINGS_SECONDS = 0.05  # of CPU time, like the overdraft
+SAVINGS_SECONDS = 0.1  # of CPU time, like the overdraft
 OVERDRAFT_SECONDS = 0.025
 # A longer stretch is an import or a full garbage collection, which the next reader didn't cause.
 MAX_CHARGE_SECONDS = 0.015

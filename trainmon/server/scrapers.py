@@ -1,11 +1,17 @@
 """When each Prometheus will come next, so that a run that has ended can wait to be seen."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from itertools import pairwise
 
 MAX_LINGER_SECONDS = 20.0  # enough for the common interval of 15 s
 LATENESS_SECONDS = 1.0
 _MAX_SCRAPERS = 16
+
+
+def is_scrape(headers: Mapping[str, str]) -> bool:
+    """The timeout header also marks the agents that scrape on Prometheus's behalf."""
+    agent = headers.get("user-agent", "")
+    return agent.startswith("Prometheus") or "x-prometheus-scrape-timeout-seconds" in headers
 
 
 class Scrapers:

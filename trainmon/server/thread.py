@@ -57,7 +57,8 @@ class Server:
         app = create_app(self._status, self._requests, self._access, self._scrapers, closing)
         gate = limits.Gate(app, self._access, budget)
         listener = _listen(*self._address)
-        self.port, self.url = listener.getsockname()[1], _url(listener)
+        host, self.port, *_ = listener.getsockname()
+        self.url = _url(host, self.port)
         self._uvicorn = _Uvicorn(gate, listener, budget, closing)
         self._thread = threading.Thread(
             target=self._uvicorn.run_quietly, name="trainmon-server", daemon=True
@@ -151,6 +152,8 @@ class _Uvicorn(uvicorn.Server):
     @contextlib.contextmanager
     def _event_loop(self) -> Iterator[asyncio.AbstractEventLoop]:
         with contextlib.closing(asyncio.SelectorEventLoop(PacedSelector(self._budget))) as loop:
+            # Also reached from other threads, when they collect the tasks of a loop that died.
+            loop.set_exception_handler(lambda _, context: logger.debug("server: %s", context))
             try:
                 yield loop
             finally:
@@ -160,7 +163,7 @@ class _Uvicorn(uvicorn.Server):
                 if tasks := asyncio.all_tasks(loop):
                     for task in tasks:
                         task.cancel()
-                    loop.run_until_complete(asyncio.wait(tasks, timeout=_FAREWELL_SECONDS))
+                    loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
                 loop.run_until_complete(loop.shutdown_asyncgens())
 
 
@@ -194,8 +197,7 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _url(listener: socket.socket) -> str:
-    host, port, *_ = listener.getsockname()
+def _url(host: str, port: int) -> str:
     address = ipaddress.ip_address(host)
     if address.version == 4:
         return f"http://{'127.0.0.1' if address.is_unspecified else host}:{port}"

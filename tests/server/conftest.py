@@ -1,0 +1,27 @@
+import httpx
+import pytest
+
+from tests.server.fake_run import FakeRun
+from trainmon.server import pacing
+
+
+@pytest.fixture
+def run():
+    return FakeRun()
+
+
+@pytest.fixture
+def unpaced(monkeypatch):
+    monkeypatch.setattr(pacing, "SHARE", 100)
+
+
+@pytest.fixture
+def server(run, unpaced):
+    with run.server() as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with httpx.Client(base_url=server.url, timeout=60, trust_env=False) as client:
+        yield client

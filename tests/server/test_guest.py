@@ -1,0 +1,204 @@
+"""What a process can do around the server, and what the server must not do to the process."""
+
+import asyncio
+import logging
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import threading
+
+import httpx
+import pytest
+
+from tests.server.fake_run import FakeRun, connect, raw_command, raw_request, read_to_end
+from tests.support import ROOT, eventually
+from trainmon.server import pacing, page, thread
+
+
+def is_up(server):
+    return httpx.get(f"{server.url}/healthz", timeout=60, trust_env=False).is_success
+
+
+def refuses_connections(server):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", server.port)) != 0
+
+
+def run_script(body):
+    script = "from tests.server.fake_run import *\n" + textwrap.dedent(body)
+    env = os.environ | {"FASTAPI_OTEL_AUTO_CONFIGURE": "true", "WEB_CONCURRENCY": ""}
+    command = [sys.executable, "-W", "error::ResourceWarning", "-c", script]
+    result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=120)
+    return result.returncode, result.stdout, result.stderr
+
+
+def test_it_starts_again_on_the_same_port_at_once(run):
+    with run.server() as first:
+        read_to_end(connect(first, raw_request("GET /healthz", "Connection: close")))
+    assert refuses_connections(first)
+    with run.server(port=first.port) as second:
+        assert second.url == f"http://127.0.0.1:{first.port}"
+        assert is_up(second)
+
+
+def test_two_runs_that_ask_for_one_port_both_serve_and_take_their_own_commands(run, server):
+    other = FakeRun()
+    with other.server(port=server.port) as second:
+        assert second.port != server.port
+        read_to_end(connect(second, raw_command("/stop")))
+    assert (run.requests.pending(), other.requests.pending()) == (set(), {"stop"})
+
+
+def test_an_ipv6_address_comes_in_brackets(run):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("no IPv6 on loopback")
+    with run.server(host="[::1]") as server:
+        assert server.url == f"http://[::1]:{server.port}"
+        assert is_up(server)
+
+
+@pytest.mark.parametrize(("wildcard", "host"), [("0.0.0.0", "127.0.0.1"), ("::", "[::1]")])
+def test_a_wildcard_gets_an_address_that_works_from_here(wildcard, host):
+    assert thread._url(wildcard, 9) == f"http://{host}:9"
+
+
+def test_a_bind_that_fails_raises(run, monkeypatch):
+    def forbidden(*args, **kwargs):
+        raise PermissionError("not on this node")
+
+    monkeypatch.setattr(socket, "create_server", forbidden)
+    with pytest.raises(OSError, match="not on this node"):
+        run.server(port=80).__enter__()
+
+
+def test_an_app_that_fails_to_start_raises_and_leaves_no_thread(run, monkeypatch):
+    monkeypatch.setattr(page, "_record", None)
+    before = set(threading.enumerate())
+    server = run.server()
+    with pytest.raises(OSError, match="did not start"):
+        server.__enter__()
+    assert refuses_connections(server)
+    eventually(lambda: set(threading.enumerate()) <= before)
+
+
+def test_it_works_inside_a_running_event_loop_as_in_a_notebook(run):
+    async def cell():
+        with run.server() as server:
+            return is_up(server)
+
+    assert asyncio.run(cell())
+
+
+def test_callers_that_wait_at_the_exit_get_their_answer(run):
+    with run.server() as server:
+        stop = connect(server, raw_command("/stop?wait=3600"))
+        save = connect(server, raw_command("/checkpoint?wait=3600"))
+        idle = connect(server, raw_request("POST /stop", "Content-Length: 9"))
+        eventually(lambda: run.requests.pending() == {"stop", "checkpoint"})
+        run.requests.finish(run.requests.start("stop", 7))
+    assert not server._thread.is_alive()
+    assert read_to_end(stop).startswith(b"HTTP/1.1 200")
+    assert read_to_end(save).startswith(b"HTTP/1.1 202")
+    idle.close()
+
+
+def test_a_dead_thread_costs_one_warning_and_closes_the_port(run, monkeypatch, caplog):
+    select, faults = pacing.PacedSelector.select, []
+
+    def faulty(self, timeout=None):
+        if faults:
+            raise faults[0]
+        return select(self, timeout)
+
+    monkeypatch.setattr(pacing.PacedSelector, "select", faulty)
+    with run.server() as server:
+        faults.append(MemoryError("injected"))
+        server._thread.join(60)  # the page's sampler wakes the loop
+        assert refuses_connections(server)
+        server.linger()
+    (record,) = caplog.records
+    assert (record.name, record.levelno) == ("trainmon", logging.WARNING)
+    assert "injected" in record.getMessage()
+
+
+def test_the_users_own_uvicorn_and_asyncio_are_still_heard(server, caplog):
+    read_to_end(connect(server, b"nonsense\r\n\r\n"))
+    for name in ("uvicorn.error", "asyncio"):
+        logging.getLogger(name).warning("mine")
+    assert caplog.messages == ["mine", "mine"]
+
+
+@pytest.mark.slow
+def test_it_is_silent_and_leaves_the_process_as_it_found_it():
+    result = run_script("""
+        import asyncio, logging, random, signal, sys, threading, psutil, prometheus_client
+
+        def state():
+            names = ("", "asyncio", "uvicorn", "uvicorn.error", "uvicorn.access", "fastapi")
+            loggers = [logging.getLogger(name) for name in names]
+            return (
+                [(x.level, x.propagate, x.disabled, x.handlers[:], x.filters[:]) for x in loggers],
+                logging.getLevelName(5),
+                [signal.getsignal(number) for number in signal.valid_signals()],
+                signal.pthread_sigmask(signal.SIG_BLOCK, []),
+                asyncio.get_event_loop_policy(),
+                random.getstate(),
+                [family.name for family in prometheus_client.REGISTRY.collect()],
+                threading.enumerate(),
+                psutil.Process().num_fds(),
+                sys.getswitchinterval(),
+            )
+
+        logging.basicConfig(level=logging.NOTSET)
+        before = state()
+        with FakeRun().server() as server:
+            for line in ("GET /metrics", "GET /nowhere", "POST /stop", "nonsense"):
+                read_to_end(connect(server, raw_request(line, "Connection: close")))
+            connect(server, raw_command("/checkpoint?wait=60")).close()
+        assert state() == before
+    """)
+    assert result == (0, "", "")
+
+
+@pytest.mark.slow
+def test_a_forked_child_keeps_no_socket_and_its_exit_stops_nothing():
+    result = run_script("""
+        import os, signal, sys, warnings
+        from tests.support import eventually
+
+        warnings.simplefilter("ignore")
+        run = FakeRun()
+        with run.server() as server:
+            waiting = connect(server, raw_command("/checkpoint?wait=60"))
+            ids = eventually(lambda: run.requests.start("checkpoint", 7))
+            if not (leaver := os.fork()):
+                sys.exit()
+            assert os.waitpid(leaver, 0)[1] == 0
+            if not (worker := os.fork()):
+                signal.alarm(100)
+                signal.pause()
+            run.requests.finish(ids)
+            assert read_to_end(waiting).startswith(b"HTTP/1.1 200")
+        with run.server(port=server.port) as second:
+            os.kill(worker, signal.SIGKILL)
+            assert second.port == server.port
+    """)
+    assert result == (0, "", "")
+
+
+@pytest.mark.slow
+def test_neither_sigpipe_nor_a_server_left_running_decides_the_exit():
+    result = run_script("""
+        import signal
+
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        server = FakeRun().server().__enter__()
+        for _ in range(10):
+            connect(server, raw_request("GET /healthz") * 5).close()
+        read_to_end(connect(server, raw_request("GET /healthz", "Connection: close")))
+    """)
+    assert result == (0, "", "")

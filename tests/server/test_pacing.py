@@ -1,0 +1,102 @@
+import asyncio
+import time
+
+import pytest
+
+from tests.server.fake_run import SIGNED, connect, raw_request, read_to_end
+from tests.support import FakeClock, missing
+from trainmon.server import limits, pacing
+from trainmon.server.pacing import SAVINGS_SECONDS, SHARE, Budget, PacedSelector, SharedRender
+
+
+@pytest.fixture
+def cpu():
+    return FakeClock()
+
+
+@pytest.fixture
+def budget(clock, cpu):
+    budget = Budget(clock, cpu)
+    budget.applies = True
+    return budget
+
+
+def test_steady_work_gets_its_share_and_the_savings_however_long_the_rest(budget, clock, cpu):
+    clock.advance(86400)
+    for _ in range(1000):
+        cpu.advance(0.002)
+        clock.advance(budget.pause_seconds())
+    assert cpu.now == pytest.approx((clock.now - 86400) * SHARE + SAVINGS_SECONDS)
+
+
+def test_a_page_and_a_scrape_each_second_never_wait(budget, clock, cpu):
+    for _ in range(100):
+        clock.advance(1)
+        for _ in range(4):
+            cpu.advance(0.005)
+            assert budget.pause_seconds() == 0
+
+
+def test_a_full_garbage_collection_delays_no_reader(budget, cpu):
+    cpu.advance(0.5)
+    assert budget.pause_seconds() == 0
+
+
+def test_the_loop_sleeps_only_past_the_overdraft(budget, clock, cpu, monkeypatch):
+    monkeypatch.setattr(pacing, "time", type("time", (), {"sleep": clock.advance}))
+    with PacedSelector(budget) as selector:
+        for _ in range(1000):
+            cpu.advance(0.002)
+            selector.select(0)
+    allowance = SAVINGS_SECONDS + pacing.OVERDRAFT_SECONDS
+    assert cpu.now == pytest.approx(clock.now * SHARE + allowance)
+
+
+def test_readers_share_only_a_render_that_began_after_they_asked():
+    shared, renders = SharedRender(), iter(range(9))
+    early = time.perf_counter()
+    assert [shared.get(early, renders.__next__) for _ in range(3)] == [0, 0, 0]
+    assert shared.get(time.perf_counter(), renders.__next__) == 1
+    assert shared.get(early, renders.__next__, "another format") == 2
+
+
+def test_commands_and_a_scrape_pass_the_queue_and_nothing_else_does(client, monkeypatch):
+    queued = []
+
+    async def turn(self):
+        queued.append(True)
+        await asyncio.sleep(0)
+
+    def queues(method, path, headers=None):
+        queued.clear()
+        client.request(method, path, headers=headers)
+        return bool(queued)
+
+    monkeypatch.setattr(Budget, "turn", turn)
+    monkeypatch.setattr(limits, "_SCRAPE_GAP_SECONDS", 3600)
+    prometheus = {"User-Agent": "Prometheus/2.42.0"}
+    assert not queues("POST", "/checkpoint", SIGNED)
+    assert not queues("GET", "/metrics", prometheus)
+    assert queues("GET", "/metrics", prometheus)
+    assert queues("POST", "/checkpoint")
+    assert queues("GET", "/stacks", SIGNED)
+    assert queues("GET", "/nowhere")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", ["GET /metrics", "nonsense"])
+def test_a_real_server_rests_for_requests_and_for_nonsense(run, monkeypatch, line):
+    """A lower bound on time, which a busy machine only helps to meet."""
+    if not hasattr(time, "pthread_getcpuclockid"):
+        missing("a CPU clock for each thread")
+    monkeypatch.setattr(pacing, "SAVINGS_SECONDS", 0)
+    monkeypatch.setattr(pacing, "OVERDRAFT_SECONDS", 0)
+    monkeypatch.setattr(pacing, "MAX_CHARGE_SECONDS", 1)
+    data = raw_request(line, "Connection: close")
+    with run.server() as server:
+        cpu_clock = time.pthread_getcpuclockid(server._thread.ident)
+        began, cpu_before = time.monotonic(), time.clock_gettime(cpu_clock)
+        while time.clock_gettime(cpu_clock) - cpu_before < 0.05:
+            assert read_to_end(connect(server, data)).startswith(b"HTTP/1.1")
+        read_to_end(connect(server, data))  # answered once the others are paid for
+        assert time.monotonic() - began > 0.8 * 0.05 / SHARE

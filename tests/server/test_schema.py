@@ -1,0 +1,59 @@
+"""The server against its own OpenAPI schema, with generated requests."""
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from schemathesis import GenerationMode
+from schemathesis.specs.openapi import checks
+
+from tests.server.fake_run import NEW, SIGNED
+
+CHECKS = [
+    schemathesis.checks.not_a_server_error,
+    checks.status_code_conformance,
+    checks.content_type_conformance,
+    checks.response_schema_conformance,
+]
+
+
+@pytest.fixture
+def schema(server):
+    return schemathesis.openapi.from_url(f"{server.url}/openapi.json")
+
+
+def fuzz(schema, check):
+    """Calls `check` with valid requests to each route, and with invalid ones where it has input."""
+    for result in schema.get_all_operations():
+        operation = result.ok()
+        modes = GenerationMode if operation.query else [GenerationMode.POSITIVE]
+        cases = st.one_of([operation.as_strategy(generation_mode=mode) for mode in modes])
+        quick = settings(max_examples=20, suppress_health_check=list(HealthCheck))
+        quick(given(case=cases)(check))()
+
+
+@pytest.mark.slow
+def test_every_answer_fits_the_schema_and_none_is_a_fault(run, schema, caplog):
+    def finish_at_once():
+        for action in run.requests.pending():
+            run.requests.finish(run.requests.start(action, 7), path="/runs/7")
+
+    def check(case):
+        case.call_and_validate(headers=SIGNED, checks=CHECKS)
+
+    run.requests._on_submit = finish_at_once  # so that no generated `wait` is sat out
+    fuzz(schema, check)
+    run.status = NEW
+    schema["/status"]["GET"].Case().call_and_validate(checks=CHECKS)
+    assert [record for record in caplog.records if record.name == "trainmon"] == []
+
+
+@pytest.mark.slow
+def test_nothing_changes_without_the_token(run, schema):
+    def check(case):
+        response = case.call_and_validate(checks=CHECKS)
+        if case.method != "GET":
+            assert response.status_code == 401
+        assert not run.requests.pending()
+
+    fuzz(schema, check)
