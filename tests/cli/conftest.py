@@ -22,7 +22,7 @@ def trainmon(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["trainmon", *arguments])
         monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it
         with pytest.raises(SystemExit) as ended:
-            main()
+            sys.exit(main() or 0)  # as the installed script does
         return Result(ended.value.code, *capsys.readouterr())
 
     return run

@@ -1,6 +1,9 @@
 """The command against run folders alone: finding a run, and showing it."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -138,6 +141,36 @@ def test_with_no_live_run_status_shows_the_last_and_commands_refuse(trainmon, re
     ]
     assert refusal("checkpoint").startswith("there is no live run")
     assert refusal("checkpoint", "later") == "later has ended: it raised an error at step 5"
+
+
+@pytest.mark.parametrize("arguments", [[], ["gpt"], ["--json"], ["gpt", "--json"]])
+def test_the_shortcut_for_status_agrees_with_the_full_parser(trainmon, arguments):
+    end(timestamp_seconds=float(2**32))
+    assert trainmon("status", *arguments) == trainmon("status", *arguments, "--")
+    assert trainmon("status", *arguments, "--help").out.startswith("Usage")
+    assert trainmon("status", *arguments, "a", "b").code == 2
+
+
+def test_watch_at_a_terminal_draws_the_card_and_gives_the_cursor_back(trainmon, monkeypatch):
+    end(**EVERYTHING)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    shown = trainmon("watch").out
+    assert "step 250/1000 (25%)" in shown
+    assert shown.rfind("\x1b[?25h") > shown.rfind("\x1b[?25l") >= 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["status", "list"])
+def test_a_narrow_encoding_or_a_closed_pipe_gives_no_traceback(command):
+    publish("损失", progress_ratio=0.5)
+    options = {"env": {**os.environ, "PYTHONIOENCODING": "ascii"}, "stderr": subprocess.PIPE}
+    python = [sys.executable, "-m", "trainmon", command]
+    assert rb"\u635f" in subprocess.check_output(python, **options)
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert subprocess.run(python, stdout=writer, **options).stderr == b""
+    os.close(writer)
 
 
 def test_a_killed_run(trainmon, refusal):

@@ -4,7 +4,6 @@ import sys
 import time
 from collections.abc import Iterable
 
-import typer
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -27,7 +26,7 @@ def show(view: RenderableType) -> None:
         return
     # A pipe gets each line whole, and without a table's padding.
     for line in console.render_lines(view, console.options.update_width(_PIPE_COLUMNS), pad=False):
-        typer.echo("".join(segment.text for segment in line).rstrip())
+        print("".join(segment.text for segment in line).rstrip())
 
 
 def show_each(sightings: Iterable[Sighting]) -> None:
@@ -35,11 +34,11 @@ def show_each(sightings: Iterable[Sighting]) -> None:
     console = Console()
     if not console.is_interactive:
         for sighting in sightings:
-            typer.echo(_status_line(sighting))
+            print(_status_line(sighting))
         return
     from rich.live import Live
 
-    with Live(console=console, auto_refresh=False) as live:
+    with Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
         for sighting in sightings:
             live.update(status_card(sighting), refresh=True)
 

@@ -1,0 +1,15 @@
+"""`trainmon status`, kept apart so that it can run without Typer, and with --json without Rich."""
+
+import json
+
+from trainmon.cli.find import find_run
+
+
+def show_status(run: str | None, as_json: bool) -> None:
+    sighting = find_run(run, or_latest=True).look()
+    if as_json:
+        print(json.dumps(sighting.to_json()))
+    else:
+        from trainmon.cli import views
+
+        views.show(views.status_card(sighting))
