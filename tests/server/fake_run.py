@@ -95,7 +95,7 @@ class FakeRun:
             host=host,
             port=port,
             token=token,
-            token_hint="It is in /runs/token.",
+            token_hint="/runs/token on node1",
         )
 
 

@@ -26,8 +26,9 @@ class Access:
         if self.token is None:
             return HTTPException(403, "with the token off, other web sites can't send commands")
         problem = "wrong" if "authorization" in headers else "missing"
-        advice = f"the token is {problem}: send 'Authorization: Bearer TOKEN'. {self._token_hint}"
-        return HTTPException(401, advice.strip(), {"WWW-Authenticate": "Bearer"})
+        advice = f"the token is {problem}: send 'Authorization: Bearer TOKEN'"
+        where = f", with the token from {self._token_hint}" if self._token_hint else ""
+        return HTTPException(401, advice + where, {"WWW-Authenticate": "Bearer"})
 
 
 def _is_from_another_site(headers: Headers) -> bool:

@@ -46,7 +46,7 @@ class Server:
         host: str,
         port: int,
         token: str | None,
-        token_hint: str = "",
+        token_hint: str = "",  # where the token is, for a 401
     ) -> None:
         self._status, self._requests = status, requests
         self._address = host, port
