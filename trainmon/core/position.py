@@ -1,0 +1,112 @@
+"""Where the loop is in its data, and how many steps its plan comes to."""
+
+import copy
+
+from trainmon.core.state import Place
+
+
+class Position:
+    """The fast path writes `step`, `batches` and `batches_at_step` with no lock."""
+
+    def __init__(self, total_steps: int | None, total_epochs: int | None) -> None:
+        self.total_steps, self.total_epochs = total_steps, total_epochs
+        self.step = 0
+        self.epoch = 0
+        self.batches = 0  # handed to the loop in this epoch, or skipped on a resume
+        self.batches_at_step = 0
+        self.pass_ended = False  # so the epoch is over, but for the rest of the loop's body
+        self.declared_batches: int | None = None
+        self.observed_batches: int | None = None
+        self.world_size = 1
+        self._anchor_step = self._anchor_batches = 0
+        self._measured_epochs = self._measured_steps = 0
+
+    @property
+    def plan_met(self) -> bool:
+        return (self.total_steps is not None and self.step >= self.total_steps) or (
+            self.total_epochs is not None and self.epoch >= self.total_epochs
+        )
+
+    @property
+    def epoch_batches(self) -> int | None:
+        """`len()` is only a hint, until a whole pass has been seen."""
+        return self.observed_batches or self.declared_batches
+
+    def finish_epoch(self) -> None:
+        if self.step > self._anchor_step and not self._anchor_batches:
+            self._measured_epochs += 1
+            self._measured_steps += self.step - self._anchor_step
+        self.epoch += 1
+        self.batches = self.batches_at_step = self._anchor_batches = 0
+        self._anchor_step = self.step
+        self.pass_ended = False
+
+    def steps_per_epoch(self) -> float | None:
+        if self._measured_epochs:
+            return self._measured_steps / self._measured_epochs
+        batches_per_step = self._batches_per_step()
+        if not (self.epoch_batches and batches_per_step):
+            return None
+        return max(self.epoch_batches, self.batches_at_step) / batches_per_step
+
+    def planned_steps(self) -> int | None:
+        plans = (self.total_steps, self._steps_in_planned_epochs())
+        return min((plan for plan in plans if plan is not None), default=None)
+
+    def adapt(self, declared_batches: int | None, world_size: int) -> None:
+        """Fits a resumed position to the loader and the ranks that it finds."""
+        old, new = self.declared_batches, declared_batches
+        scale = new / old if old and new else self.world_size / world_size
+        if scale != 1:
+            if world_size != self.world_size:
+                self.batches = self.batches_at_step = int(self.batches * scale)
+            self._anchor_step, self._anchor_batches = self.step, self.batches
+            self._measured_epochs = self._measured_steps = 0
+            self.observed_batches = None
+        self.world_size = world_size
+
+    def place(self) -> Place:
+        """Where a resume would carry on."""
+        at = copy.copy(self)
+        if at.pass_ended:
+            at.finish_epoch()
+        return Place(
+            step=at.step,
+            epoch=at.epoch,
+            batches=at.batches_at_step,
+            anchor_step=at._anchor_step,
+            anchor_batches=at._anchor_batches,
+            declared_batches=at.declared_batches,
+            observed_batches=at.observed_batches,
+            measured_epochs=at._measured_epochs,
+            measured_steps=at._measured_steps,
+            world_size=at.world_size,
+        )
+
+    def move_to(self, place: Place) -> None:
+        self.step, self.epoch = place.step, place.epoch
+        self.batches = self.batches_at_step = place.batches
+        self._anchor_step, self._anchor_batches = place.anchor_step, place.anchor_batches
+        self.declared_batches = place.declared_batches
+        self.observed_batches = place.observed_batches
+        self._measured_epochs, self._measured_steps = place.measured_epochs, place.measured_steps
+        self.world_size = place.world_size
+
+    def _batches_per_step(self) -> float | None:
+        steps = self.step - self._anchor_step
+        batches = self.batches_at_step - self._anchor_batches
+        return batches / steps if steps > 0 and batches > 0 else None
+
+    def _steps_in_planned_epochs(self) -> int | None:
+        if self.total_epochs is None:
+            return None
+        if self.epoch >= self.total_epochs:
+            return self.step
+        per_epoch = self.steps_per_epoch()
+        if per_epoch is None:
+            return None
+        done = (
+            self.step - self._anchor_step + self._anchor_batches / (self._batches_per_step() or 1)
+        )
+        left_in_epoch = 0 if self.pass_ended else max(0.0, per_epoch - done)
+        return self.step + round(left_in_epoch + (self.total_epochs - self.epoch - 1) * per_epoch)

@@ -1,0 +1,91 @@
+"""Figures over the steps of this process: a moving window, totals and a histogram."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections import deque
+from itertools import accumulate
+from typing import Any
+
+from trainmon.core.status import STEP_BUCKETS_SECONDS
+
+_BOUNDS = (*STEP_BUCKETS_SECONDS, math.inf)
+_RECENT_STEPS = 20
+
+
+class Tally:
+    """A count that steps may bring, such as samples. Its total is None until one does."""
+
+    def __init__(self, window: int) -> None:
+        self.total: int | None = None
+        self.window: deque[int | None] = deque(maxlen=window)
+
+    def extend(self, counts: list[int | None]) -> None:
+        self.window.extend(counts)
+        if counts.count(None) < len(counts):
+            self.add(sum(filter(None, counts)))
+
+    def add(self, count: int) -> None:
+        self.total = (self.total or 0) + count
+
+
+class Steps:
+    """`step()` only adds a row to `unfolded`. `fold` digests many rows at once, which is cheap."""
+
+    def __init__(self, window: int) -> None:
+        # Rows of (seconds, samples, tokens), laid end to end: tuples would wake the collector.
+        self.unfolded: list[Any] = []
+        self.count = 0
+        self.seconds = 0.0
+        self.samples, self.tokens = Tally(window), Tally(window)
+        # These two leave out the first step, which pays for compiling and is no guide.
+        self.longest_seconds: float | None = None
+        self.recent_longest_seconds: float | None = None
+        self._recent: deque[float] = deque(maxlen=_RECENT_STEPS)
+        self._window: deque[float] = deque(maxlen=window)
+        self._buckets = [0] * len(_BOUNDS)
+
+    def fold(self) -> list[float]:
+        """Returns the new step times. The training thread may add rows meanwhile."""
+        rows = self.unfolded[:]
+        if not rows:
+            return []
+        del self.unfolded[: len(rows)]
+        durations = rows[0::3]
+        self.samples.extend(rows[1::3])
+        self.tokens.extend(rows[2::3])
+        self._window.extend(durations)
+        self._fill_buckets(sorted(durations))
+        if usual := durations if self.count else durations[1:]:
+            self._recent.extend(usual[-_RECENT_STEPS:])
+            self.recent_longest_seconds = max(self._recent)
+            self.longest_seconds = max(self.longest_seconds or 0.0, max(usual))
+        self.count += len(durations)
+        self.seconds += sum(durations)
+        return durations
+
+    def mean_seconds(self) -> float | None:
+        return sum(self._window) / len(self._window) if self._window else None
+
+    def percentile_seconds(self, *shares: float) -> list[float | None]:
+        """By nearest rank, so each is the time of a real step."""
+        ordered = sorted(self._window)
+        return [
+            ordered[math.ceil(share * len(ordered)) - 1] if ordered else None for share in shares
+        ]
+
+    def per_second(self, tally: Tally) -> float | None:
+        seconds = sum(self._window)
+        if tally.total is None or seconds <= 0:
+            return None
+        return sum(filter(None, tally.window)) / seconds
+
+    def cumulative_buckets(self) -> tuple[int, ...]:
+        return tuple(accumulate(self._buckets[:-1]))
+
+    def _fill_buckets(self, ordered: list[float]) -> None:
+        start = 0
+        while start < len(ordered):
+            bucket = bisect_left(_BOUNDS, ordered[start])
+            end = bisect_right(ordered, _BOUNDS[bucket], start + 1)
+            self._buckets[bucket] += end - start
+            start = end

@@ -1,0 +1,134 @@
+"""Sees each evaluation through, and cuts it short when the run has to save and go."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+from trainmon.core.intervals import format_duration
+from trainmon.loop.run import Run
+from trainmon.runtime.ranks import Cutter
+
+logger = logging.getLogger("trainmon")
+T = TypeVar("T")
+
+_IGNORED = (
+    "nothing was evaluated: the Recorder has no `evaluate` callback, and the loop did not answer "
+    "Due.evaluate with `with rec.evaluating():`"
+)
+
+
+class Evaluator:
+    def __init__(
+        self, run: Run, callback: Callable[[int], object] | None, in_a_hurry: Callable[[], bool]
+    ) -> None:
+        self._run, self._callback, self._in_a_hurry = run, callback, in_a_hurry
+        self._offered: list[str] | None = None  # the requests behind Due.evaluate
+        self._cutters: list[Cutter] | None = None  # while evaluating: one for each pass
+        self._begun = 0
+        self.evaluated_step: int | None = None
+
+    @property
+    def has_callback(self) -> bool:
+        return self._callback is not None
+
+    @property
+    def offered(self) -> bool:
+        return self._offered is not None
+
+    @property
+    def active(self) -> bool:
+        return self._cutters is not None
+
+    @property
+    def was_cut(self) -> bool:
+        return any(cutter.was_cut() for cutter in self._cutters or ())
+
+    def evaluate(self) -> None:
+        run = self._run
+        self._offered = [*(self._offered or ()), *run.requests.start("evaluate", run.position.step)]
+        run.schedule.evaluate.restarted = run.clock()
+        if self._callback:
+            with self.evaluating():
+                scores = self._callback(run.position.step)
+                if not self.was_cut:
+                    self._publish(scores)
+
+    def skip(self, reason: str) -> None:
+        """Fails the requests for an evaluation that will not take place."""
+        run = self._run
+        requests = [*(self._offered or ()), *run.requests.start("evaluate", run.position.step)]
+        self._offered = None
+        run.requests.finish(requests, error=reason)
+        run.schedule.evaluate.restarted = run.clock()
+
+    def withdraw_offer(self) -> None:
+        requests, self._offered = self._offered, None
+        if requests:
+            self._run.requests.finish(requests, error=_IGNORED)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        if self.active:  # inside the evaluate callback
+            yield
+            return
+        run, step = self._run, self._run.position.step
+        requests = [*(self._offered or ()), *run.requests.start("evaluate", step)]
+        self._offered, self._cutters, self.evaluated_step = None, [], step
+        self._begun += 1
+        try:
+            with run.pausing("evaluate") as pause:
+                yield
+                was_cut = self.was_cut
+                run.read_tensors(wait=True)
+        except BaseException as error:
+            run.requests.finish(requests, error=f"{type(error).__name__}: {error}")
+            raise
+        finally:
+            self._cutters = None
+            run.schedule.evaluate.restarted = run.clock()
+            run.alarm.ring()
+        if was_cut:
+            run.note("evaluate", "Cut an evaluation short, to save in time")
+            logger.info("cut the evaluation at step %d short, to save in time", step)
+            run.requests.finish(requests, error="cut short, to save in time")
+            return
+        with run.lock:
+            run.evaluations += 1
+            run.last_evaluation_seconds = pause.seconds
+            run.forecast.add_pause("evaluate", pause.seconds, step)
+        run.note("evaluate", f"Evaluated step {step} in {format_duration(pause.seconds)}")
+        run.requests.finish(requests)
+
+    def batches(self, iterable: Iterable[T]) -> Iterator[T]:
+        """A pass within the evaluation. It yields at least one batch, so a mean can be taken."""
+        assert self._cutters is not None
+        run = self._run
+        cutter = run.ranks.cutter(f"{self._begun}/{len(self._cutters)}")
+        self._cutters.append(cutter)
+        for done, batch in enumerate(iterable):
+            if not cutter.allows(done, hurry=done > 0 and self._in_a_hurry()):
+                return
+            run.timeline.marked = run.clock()
+            yield batch
+
+    def _publish(self, scores: object) -> None:
+        """An odd score is not worth the evaluation, nor the save that comes after it."""
+        run = self._run
+        if not isinstance(scores, Mapping):
+            if scores is not None:
+                run.warn(
+                    f"ignoring the {type(scores).__name__} that `evaluate` returned: to publish "
+                    "scores, return a mapping such as {'eval_loss': 0.3}",
+                    once="scores",
+                )
+            return
+        for name, value in scores.items():
+            try:
+                run.scalars.put(str(name), value)
+            except TypeError as error:
+                run.warn(f"ignoring a score from `evaluate`: {error}", once="scores")
+        run.read_tensors(wait=True)
+        numbers = run.scalars.numbers()
+        shown = (f"{name!s} {numbers[str(name)]:.4g}" for name in scores if str(name) in numbers)
+        logger.info("evaluated step %d: %s", run.position.step, ", ".join(shown))

@@ -1,0 +1,193 @@
+"""Builds the `Status` of a run, and its report to the other ranks. Safe on any thread."""
+
+import math
+import socket
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeVar
+
+import psutil
+
+from trainmon.core.eta import Eta
+from trainmon.core.status import Counters, FrozenDict, Status
+from trainmon.loop.run import Run
+from trainmon.runtime import cuda
+from trainmon.runtime.ranks import Share
+
+if TYPE_CHECKING:
+    from trainmon.core.stragglers import Report
+
+Number = TypeVar("Number", int, float)
+
+
+def snapshot(run: Run) -> Status:
+    if run.final_status:
+        return run.final_status
+    host_memory = psutil.Process().memory_info().rss
+    allocated, reserved = (None, None) if run.device is None else cuda.memory_bytes(run.device)
+    with run.lock:
+        run.fold()
+        now, timestamp = run.clock(), time.time()
+        position, steps, saves = run.position, run.steps, run.saves
+        step, planned_steps = position.step, position.planned_steps()
+        phase_seconds = run.timeline.totals(now)
+        elapsed = sum(phase_seconds.values())
+        lifetime = run.past.elapsed_seconds + elapsed
+        productive = run.past.productive_seconds + phase_seconds["compute"]
+        mean = steps.mean_seconds()
+        p50, p95, longest = steps.percentile_seconds(0.5, 0.95, 1)
+        job = job_share(run)
+        eta = _eta(run, now, step, planned_steps)
+        return Status(
+            name=run.name,
+            run_id=run.id,
+            host=socket.gethostname(),
+            job_id=run.job.id if run.job else None,
+            timestamp_seconds=timestamp,
+            phase=run.timeline.phase,
+            stalled=run.stall() is not None,
+            stop_reason=run.stop_reason,
+            error=run.error,
+            last_progress_timestamp_seconds=timestamp - (now - run.timeline.last_progress),
+            step=step,
+            total_steps=planned_steps,
+            epoch=position.epoch,
+            total_epochs=position.total_epochs,
+            progress_ratio=min(1.0, step / planned_steps) if planned_steps else None,
+            declared_epoch_batches=position.declared_batches,
+            observed_epoch_batches=position.observed_batches,
+            samples=add_known(run.earlier_samples, job.samples),
+            tokens=add_known(run.earlier_tokens, job.tokens),
+            scalars=FrozenDict(run.scalars.numbers()),
+            seconds_per_step=mean,
+            step_p50_seconds=p50,
+            step_p95_seconds=p95,
+            step_max_seconds=longest,
+            samples_per_second=job.samples_per_second,
+            tokens_per_second=job.tokens_per_second,
+            mfu_ratio=_mfu(run, job),
+            eta_seconds=eta.seconds if eta else None,
+            eta_low_seconds=eta.low_seconds if eta else None,
+            eta_high_seconds=eta.high_seconds if eta else None,
+            deadline_seconds=max(0.0, run.deadline.at - now) if run.deadline else None,
+            finishes_before_deadline=_finishes_in_time(run, now, eta),
+            elapsed_seconds=elapsed,
+            phase_seconds=FrozenDict(phase_seconds),
+            schedule=FrozenDict(
+                (setting, str(cadence.every) if cadence.every else None)
+                for setting, cadence in run.schedule.by_setting.items()
+            ),
+            save_interval_seconds=run.schedule.save.expected_seconds(
+                mean, position.steps_per_epoch()
+            ),
+            last_checkpoint=saves.last,
+            save_in_flight=saves.in_flight_since is not None,
+            unsaved_steps=step - saves.step,
+            unsaved_seconds=steps.seconds - saves.saved_step_seconds,
+            last_evaluation_seconds=run.last_evaluation_seconds,
+            restarts=run.past.restarts,
+            redone_steps=run.past.redone_steps,
+            downtime_seconds=run.past.downtime_seconds,
+            goodput_ratio=min(1.0, productive / lifetime) if step and lifetime else None,
+            world_size=run.ranks.size,
+            ranks=run.ranks.summary,
+            host_memory_bytes=host_memory,
+            device_allocated_bytes=allocated,
+            device_reserved_bytes=reserved,
+            counters=Counters(
+                steps=steps.count,
+                samples=job.samples,
+                tokens=job.tokens,
+                step_seconds=steps.seconds,
+                step_buckets=steps.cumulative_buckets(),
+                checkpoints=FrozenDict(saves.counts),
+                checkpoint_failures=saves.failures,
+                evaluations=run.evaluations,
+            ),
+            events=tuple(run.events),
+        )
+
+
+def freeze(run: Run) -> Status:
+    """Ends the run: from now on, this is its status."""
+    status = snapshot(run)
+    run.final_status = replace(status, phase="ended", stalled=run.stop_reason == "stalled")
+    return run.final_status
+
+
+def report(run: Run) -> "Report":
+    from trainmon.core.stragglers import Report  # one process alone has no need of NumPy
+
+    with run.lock:
+        run.fold()
+        figures = (
+            run.timeline.pause is None and run.saves.in_flight_since is None,
+            run.steps.count,
+            run.steps.percentile_seconds(0.5)[0],
+            run.timeline.data_seconds,
+            *_own_share(run),
+        )
+    return Report(0, 0, *(math.nan if figure is None else figure for figure in figures))
+
+
+def job_share(run: Run) -> Share:
+    """The counts of all ranks, since this process began."""
+    own, others = _own_share(run), run.ranks.others
+    return Share(
+        add_known(own.samples, others.samples),
+        add_known(own.tokens, others.tokens),
+        add_known(own.samples_per_second, others.samples_per_second),
+        add_known(own.tokens_per_second, others.tokens_per_second),
+    )
+
+
+def add_known(first: Number | None, second: Number | None) -> Number | None:
+    return second if first is None else first if second is None else first + second
+
+
+def _own_share(run: Run) -> Share:
+    if not run.settings.distinct_data:
+        return Share()
+    steps = run.steps
+    return Share(
+        steps.samples.total,
+        steps.tokens.total,
+        steps.per_second(steps.samples),
+        steps.per_second(steps.tokens),
+    )
+
+
+def _eta(run: Run, now: float, step: int, planned_steps: int | None) -> Eta | None:
+    if planned_steps is None:
+        return None
+    if run.position.plan_met:
+        return Eta(0.0, 0.0, 0.0)
+    save, evaluate = run.schedule.save, run.schedule.evaluate
+    return run.forecast.estimate(
+        step=step,
+        total_steps=planned_steps,
+        steps_per_epoch=run.position.steps_per_epoch(),
+        save_every=save.resolved(),
+        eval_every=evaluate.resolved(),
+        save_due_in=save.due_in(now),
+        eval_due_in=evaluate.due_in(now),
+    )
+
+
+def _finishes_in_time(run: Run, now: float, eta: Eta | None) -> bool | None:
+    if run.deadline is None or eta is None:
+        return None
+    if run.position.plan_met:
+        return True
+    last_save_at = run.deadline.last_save_at(run.saves, run.settings.deadline_margin)
+    return now + eta.high_seconds - (run.saves.blocked_seconds or 0.0) <= last_save_at
+
+
+def _mfu(run: Run, job: Share) -> float | None:
+    for flops, per_second in (
+        (run.settings.flops_per_token, job.tokens_per_second),
+        (run.settings.flops_per_sample, job.samples_per_second),
+    ):
+        if flops and per_second is not None and run.peak_flops:
+            return flops * per_second / run.ranks.size / run.peak_flops
+    return None

@@ -1,0 +1,56 @@
+"""What trainmon asks of CUDA. None of it starts CUDA, or makes the host wait for the device."""
+
+import sys
+from typing import Any
+
+# Dense BF16 TFLOP/s. The first match wins; an unknown device has no MFU.
+_PEAK_TERAFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+}
+
+
+def current_device() -> int | None:
+    """None until the user's code has used CUDA."""
+    cuda = _cuda()
+    return int(cuda.current_device()) if cuda and cuda.is_initialized() else None
+
+
+def memory_bytes(device: int) -> tuple[int, int]:
+    """Allocated and reserved, by PyTorch's own books."""
+    stats = _cuda().memory_stats_as_nested_dict(device)
+    return stats["allocated_bytes"]["all"]["current"], stats["reserved_bytes"]["all"]["current"]
+
+
+def device_name(device: int) -> str:
+    return str(_cuda().get_device_name(device))
+
+
+def peak_flops(name: str) -> float | None:
+    if "MIG" in name:  # a slice of a card
+        return None
+    return next((1e12 * peak for model, peak in _PEAK_TERAFLOPS.items() if model in name), None)
+
+
+class Download:
+    """A one-element tensor on its way to the host, behind the work already queued."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._copy = tensor.to("cpu", non_blocking=True)
+        self._copied = _cuda().current_stream(tensor.device).record_event()
+
+    def has_arrived(self) -> bool:
+        return bool(self._copied.query())
+
+    def value(self) -> float:
+        """Waits, if it has not arrived."""
+        self._copied.synchronize()
+        return float(self._copy.item())
+
+
+def _cuda() -> Any:
+    return getattr(sys.modules.get("torch"), "cuda", None)

@@ -1,0 +1,51 @@
+"""What can be told about a user's loader, without importing torch or reading from it."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def declared_length(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError, OverflowError):  # a DataLoader on an unsized dataset
+        return None
+
+
+def is_map_style(loader: object) -> bool:
+    """Whether its length can be trusted: it draws by index, rather than from a stream."""
+    data = sys.modules.get("torch.utils.data")
+    if data and isinstance(loader, data.DataLoader):
+        return not isinstance(loader.dataset, data.IterableDataset)
+    return isinstance(loader, Sequence)
+
+
+def keeps_own_place(loader: object) -> bool:
+    # Accelerate's loaders borrow the method from the one they wrap, only if that has a state.
+    return hasattr(getattr(loader, "base_dataloader", loader), "load_state_dict")
+
+
+def set_epoch(loader: object, epoch: int) -> None:
+    """Without this, a DistributedSampler deals the same order in every epoch."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    parts = (
+        loader,
+        getattr(loader, "sampler", None),
+        batch_sampler,
+        getattr(batch_sampler, "sampler", None),
+    )
+    for part in {id(part): part for part in parts}.values():
+        if part is not None and hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)
+
+
+def once_more_if_empty(loader: Iterable[T]) -> Iterator[T]:
+    """A loader saved at the end of a pass may first finish that pass, with nothing."""
+    is_empty = True
+    for batch in loader:
+        is_empty = False
+        yield batch
+    if is_empty:
+        yield from loader

@@ -1,0 +1,80 @@
+"""What a run asks of its ranks. `Ranks` is the answer for one process; `Group` extends it."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+from trainmon.core import status
+from trainmon.core.wishes import Wishes
+
+T = TypeVar("T")
+
+
+class RanksLostError(RuntimeError):
+    pass
+
+
+class Share(NamedTuple):
+    """Some ranks' part in the job's counts."""
+
+    samples: int | None = None
+    tokens: int | None = None
+    samples_per_second: float | None = None
+    tokens_per_second: float | None = None
+
+
+class Ranks:
+    """A job of one process, which always agrees with itself."""
+
+    rank = 0
+    size = 1
+
+    def __init__(self, wishes: Callable[[], Wishes]) -> None:
+        self._wishes = wishes
+        self.others = Share()
+        self.summary: status.Ranks | None = None
+
+    def agreed(self, now: float) -> Wishes:
+        """What every rank does at the step that has just ended."""
+        return self._wishes()
+
+    def carried_out(self, now: float) -> bool:
+        """Ends that step. True if the next one must call `agreed` too."""
+        return False
+
+    # Every rank calls these at the same point of its loop, and waits there for the others.
+    # They raise RanksLostError where that fails.
+
+    def maximum(self, purpose: str, values: Sequence[int]) -> list[int]:
+        return list(values)
+
+    def share(self, data: T) -> T:
+        """Rank 0's JSON-able data."""
+        return data
+
+    def add_up(self, *, last: bool = False) -> None:
+        """Makes `others` exact. After the `last` time, ranks may leave without notice."""
+
+    def cutter(self, key: str) -> "Cutter":
+        return Cutter()
+
+
+class Cutter:
+    """Decides where a pass inside an evaluation ends early."""
+
+    def __init__(self) -> None:
+        self._cut = False
+
+    def allows(self, batches_done: int, *, hurry: bool) -> bool:
+        """Whether to take another batch."""
+        self._cut |= hurry
+        return not self._cut
+
+    def was_cut(self) -> bool:
+        return self._cut
+
+
+def world_size() -> int:
+    """Of the user's process group: 1 where there is none."""
+    dist = sys.modules.get("torch.distributed")
+    return dist.get_world_size() if dist and dist.is_available() and dist.is_initialized() else 1

@@ -1,0 +1,87 @@
+"""Signals that ask for a save and a stop. The handler only takes note."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from trainmon.runtime.workers import shielding_loader_workers
+
+logger = logging.getLogger("trainmon")
+
+_listening: list["Signals"] = []
+
+
+class Signals:
+    def __init__(self, numbers: Collection[signal.Signals], on_signal: Callable[[], None]) -> None:
+        self.received: signal.Signals | None = None
+        self._numbers, self._on_signal = numbers, on_signal
+        self._previous: dict[signal.Signals, Any] = {}
+        self._owed: dict[int, None] = {}  # to the handlers that were there before; an ordered set
+
+    @property
+    def active(self) -> bool:
+        return bool(self._previous)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """On leaving, restores the earlier handlers and calls those whose signal came."""
+        if threading.current_thread() is not threading.main_thread():
+            if self._numbers:
+                logger.info("only the main thread can handle signals, so none will save this run")
+            yield
+            return
+        # A handler set from C reads as None, and could not be put back.
+        numbers = [number for number in self._numbers if signal.getsignal(number) is not None]
+        self._previous = {number: signal.signal(number, self._note) for number in numbers}
+        self._excuse_unshielded_workers()
+        _listening.append(self)
+        try:
+            with shielding_loader_workers(numbers):
+                yield
+        finally:
+            self._restore()
+            for number in list(self._owed):
+                previous = self._previous[signal.Signals(number)]
+                if callable(previous) and previous is not signal.default_int_handler:
+                    previous(number, None)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self.received = self.received or signal.Signals(number)
+        self._owed[number] = None
+        self._on_signal()
+
+    def _excuse_unshielded_workers(self) -> None:
+        """Workers started before the run die of a group signal, and torch raises wherever it is."""
+        if not (self.active and hasattr(signal, "SIGCHLD")):
+            return
+        previous = signal.getsignal(signal.SIGCHLD)
+        if callable(previous) and getattr(previous, "__module__", "").startswith("torch."):
+            self._previous[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, self._note_child)
+
+    def _note_child(self, number: int, frame: FrameType | None) -> None:
+        if not self.received:
+            self._previous[signal.SIGCHLD](number, frame)
+
+    def _restore(self) -> None:
+        if self in _listening:
+            _listening.remove(self)
+        for number, previous in self._previous.items():
+            # A handler that the user set meanwhile stays.
+            if signal.getsignal(number) in (self._note, self._note_child):
+                signal.signal(number, previous)
+
+
+def _after_fork_in_child() -> None:
+    """A child that kept our handler could no longer be terminated."""
+    for signals in reversed(_listening[:]):
+        signals._owed.clear()
+        signals._restore()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork_in_child)
