@@ -173,6 +173,11 @@ def test_a_narrow_encoding_or_a_closed_pipe_gives_no_traceback(command):
     os.close(writer)
 
 
+def test_a_run_that_lingers_after_its_end_shows_as_ended(trainmon):
+    publish(phase="ended", stop_reason="completed")
+    assert trainmon("status").out.startswith("gpt  done\n")
+
+
 def test_a_killed_run(trainmon, refusal):
     kill(step=8)
     assert trainmon("status", "gpt").out.startswith("gpt  killed\n")

@@ -134,6 +134,7 @@ def test_a_live_name_gets_a_suffix_and_an_ended_one_is_reused():
     first = start()
     assert [start().name, start().name] == ["gpt-2", "gpt-3"]
     first.close(a_status(phase="ended"))
+    (first.path / ".half-written.tmp").touch()
     again = RunFolder.claim("gpt")
     assert (again.name, state(again)) == ("gpt", "live")
     assert [path.name for path in again.path.iterdir()] == ["claim-2.json"]
@@ -168,6 +169,22 @@ def test_a_killed_run_loses_its_target_and_its_name(run_dir):
         folder = RunFolder.claim("gpt")
     assert folder.name == "gpt"
     assert not folder.token_path.exists()
+
+
+def test_where_processes_cannot_be_seen_the_heartbeat_decides(monkeypatch):
+    def hidden(pid):
+        raise psutil.NoSuchProcess(pid)
+
+    monkeypatch.setattr(psutil, "Process", hidden)
+    assert [start().name, start().name] == ["gpt", "gpt-2"]
+
+
+def test_a_deleted_working_directory_costs_one_warning(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("TRAINMON_DIR", "relative")
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    use_every_method(RunFolder.claim("gpt"))
+    assert len(caplog.messages) == 1
 
 
 def test_a_reused_pid_is_not_the_run():

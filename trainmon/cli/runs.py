@@ -31,6 +31,12 @@ class Sighting:
     status: Status
     url: str | None
 
+    @classmethod
+    def of(cls, status: Status, state: RunState, url: str | None) -> "Sighting":
+        if status.phase == "ended":  # its process may linger, for Prometheus to see the end
+            state = "ended"
+        return cls(state, status, url if state == "live" else None)
+
     def to_json(self) -> dict[str, Any]:
         return {"state": self.state, "url": self.url, **self.status.to_json()}
 
@@ -50,8 +56,7 @@ class RunAtAddress:
         self._client = Client(url, token)
 
     def look(self) -> Sighting:
-        status = self._client.status()
-        return Sighting("ended" if status.phase == "ended" else "live", status, self._client.url)
+        return Sighting.of(self._client.status(), "live", self._client.url)
 
     def connect(self) -> Client:
         self._client.status()  # whatever else has the port is sent no token
@@ -75,7 +80,7 @@ class RunInFolder:
         if self.state() == "live":
             with suppress(UnreachableError):
                 _, status = self._verify()
-                return Sighting("ended" if status.phase == "ended" else "live", status, self.url)
+                return Sighting.of(status, "live", self.url)
         if sighting := self.look_in_folder():
             return sighting
         self._require_live()
@@ -83,7 +88,7 @@ class RunInFolder:
 
     def look_in_folder(self) -> Sighting | None:
         state, status = self.state(), self._published_status()
-        return Sighting(state, status, self.url if state == "live" else None) if status else None
+        return Sighting.of(status, state, self.url) if status else None
 
     def connect(self) -> Client:
         self._require_live()

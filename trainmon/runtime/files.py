@@ -11,6 +11,7 @@ from typing import Any
 FORMAT = 1
 OWNER_ONLY = 0o600
 WORLD_READABLE = 0o644
+DRAFTS = ".*.tmp"
 
 
 def make_private_folder(path: Path) -> None:
@@ -40,7 +41,7 @@ def create(path: Path, text: str) -> None:
 
 
 def replace(path: Path, text: str, mode: int = OWNER_ONLY) -> None:
-    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    draft = path.with_name(DRAFTS.replace("*", secrets.token_hex(8)))
     create(draft, text)
     try:
         if mode != OWNER_ONLY:

@@ -31,8 +31,13 @@ _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))[a-z0-9][a-z0-
 
 def custom_directory() -> Path | None:
     setting = os.environ.get("TRAINMON_DIR", "").strip()
+    if not setting:
+        return None
     # Path.expanduser would raise for a user with no home, as containers often have.
-    return Path(os.path.expanduser(setting)).absolute() if setting else None  # noqa: PTH111
+    path = Path(os.path.expanduser(setting))  # noqa: PTH111
+    with suppress(OSError):  # the working directory has been deleted
+        path = path.absolute()
+    return path
 
 
 def folder_name(name: str) -> str:

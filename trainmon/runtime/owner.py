@@ -16,7 +16,7 @@ class Owner:
     host: str
     pid_space: str
     pid: int
-    started_seconds: float
+    started_seconds: float | None
     job_id: str | None
     restart_count: int
 
@@ -29,7 +29,7 @@ class Owner:
             host=socket.gethostname(),
             pid_space=_pid_space(),
             pid=os.getpid(),
-            started_seconds=_started_seconds(psutil.Process()),
+            started_seconds=_started_seconds(os.getpid()),
             job_id=job_id,
             restart_count=int(restarts) if restarts.isdecimal() else 0,
         )
@@ -40,24 +40,27 @@ class Owner:
 
     def is_alive(self) -> bool | None:
         """None where its pid means nothing: on another host, or in another container."""
-        if not self.is_on_this_host or self.pid_space != _pid_space():
+        is_here = self.is_on_this_host and self.pid_space == _pid_space()
+        if not is_here or self.started_seconds is None:
             return None
-        try:
-            process = psutil.Process(self.pid)
-            is_same = abs(_started_seconds(process) - self.started_seconds) < 1.5
-            return is_same and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.Error:
-            return False
+        started = _started_seconds(self.pid)
+        return started is not None and abs(started - self.started_seconds) < 1.5
 
     def is_requeue_of(self, other: "Owner") -> bool:
         is_same_job = self.job_id is not None and self.job_id == other.job_id
         return is_same_job and self.restart_count > other.restart_count
 
 
-def _started_seconds(process: psutil.Process) -> float:
-    # Linux derives a start time from the boot time, which moves when the wall clock is set.
-    boot_seconds = psutil.boot_time() if psutil.LINUX else 0.0
-    return process.create_time() - boot_seconds
+def _started_seconds(pid: int) -> float | None:
+    """None for a process that is dead, or that /proc does not show."""
+    try:
+        # Linux derives a start time from the boot time, which moves when the wall clock is set.
+        boot_seconds = psutil.boot_time() if psutil.LINUX else 0.0
+        process = psutil.Process(pid)
+        is_dead = process.status() == psutil.STATUS_ZOMBIE
+        return None if is_dead else process.create_time() - boot_seconds
+    except (psutil.Error, OSError):
+        return None
 
 
 def _pid_space() -> str:

@@ -122,6 +122,7 @@ class RunFolder:
         if latest != number:  # others came and went since this process looked
             return False
         leftovers = [layout.claim_path(self.path, old) for old in earlier]
+        leftovers += self.path.glob(files.DRAFTS)  # of a process killed while it wrote
         for path in [*leftovers, self.path / SUMMARY, self.path / STATUS, *self._ways_in()]:
             path.unlink(missing_ok=True)
         for name in (COMMANDS, REPLIES):

@@ -29,7 +29,7 @@ def columns() -> int:
 def write(text: str) -> None:
     stream: TextIO = sys.stderr
     is_original = stream is sys.__stderr__
-    with suppress(*_UNUSABLE):
+    with suppress(Exception):  # it may be any wrapper of the user's
         if not is_original:
             stream.write(text)
             stream.flush()
