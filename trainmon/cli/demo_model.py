@@ -39,4 +39,5 @@ class Block(nn.Module):
         query, key, value = self.project(x).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.merge(attended.transpose(1, 2).flatten(2))
-        return x.add(self.feed_forward(x))
+        update: Tensor = self.feed_forward(x)
+        return x + update

@@ -25,6 +25,7 @@ def train(text: bytes, output: Path, workers: int, **settings: Any) -> int:
         training, held_out = loaders(text, workers, rank, world_size)
         text_hash = hashlib.sha256(text).hexdigest()
 
+        torch.set_num_threads(1)  # with more, a model this small crawls when the cores are busy
         torch.manual_seed(0)
         model = ByteTransformer().to(device)
         optimizer = torch.optim.AdamW(model.parameters(), PEAK_LEARNING_RATE)
