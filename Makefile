@@ -27,3 +27,13 @@ lint: setup
 
 docs/metrics.md: trainmon/server/catalogue.py trainmon/server/reference.py trainmon/core/status.py | setup
 	$(BIN)/python -m trainmon.server.reference > $@
+
+.PHONY: dashboards
+dashboards: setup
+	$(BIN)/python -m grafana.generate
+
+deploy/kubernetes/rules.yaml: deploy/alerts.yml
+	printf '%s\n' '# Made from deploy/alerts.yml by `make $@`.' \
+		'apiVersion: monitoring.coreos.com/v1' 'kind: PrometheusRule' \
+		'metadata:' '  name: trainmon' 'spec:' > $@
+	sed 's/^./  &/' $< >> $@
