@@ -1,5 +1,7 @@
 """The entry point of the `trainmon` command."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -28,6 +30,7 @@ def _run(arguments: list[str]) -> None:
     # Scripts poll `status`, and loading Typer would double the time it takes.
     names = [argument for argument in arguments[1:] if argument != "--json"]
     if arguments[:1] == ["status"] and len(names) < 2 and not "".join(names).startswith("-"):
+        atexit.register(gc.freeze)  # spares the exit a search for garbage
         show_status(names[0] if names else None, as_json="--json" in arguments)
     else:
         from trainmon.cli.commands import app
