@@ -1,6 +1,7 @@
 """Where the loop is in its data, and how many steps its plan comes to."""
 
 import copy
+import math
 
 from trainmon.core.state import Place
 
@@ -18,6 +19,7 @@ class Position:
         self.declared_batches: int | None = None
         self.observed_batches: int | None = None
         self.world_size = 1
+        self.accumulation: int | None = None  # batches to a step, where a framework tells
         self._anchor_step = self._anchor_batches = 0
         self._measured_epochs = self._measured_steps = 0
 
@@ -44,6 +46,8 @@ class Position:
     def steps_per_epoch(self) -> float | None:
         if self._measured_epochs:
             return self._measured_steps / self._measured_epochs
+        if self.epoch_batches and self.accumulation:  # the batches left over make a step too
+            return math.ceil(self.epoch_batches / self.accumulation)
         batches_per_step = self._batches_per_step()
         if not (self.epoch_batches and batches_per_step):
             return None
@@ -92,7 +96,15 @@ class Position:
         self._measured_epochs, self._measured_steps = place.measured_epochs, place.measured_steps
         self.world_size = place.world_size
 
+    def follow(self, epoch: int, batches: int) -> None:
+        """Goes where a framework has resumed, which need not be where the checkpoint was."""
+        if (epoch, batches) != (self.epoch, self.batches):
+            self.epoch, self._anchor_step = epoch, self.step
+            self.batches = self.batches_at_step = self._anchor_batches = batches
+
     def _batches_per_step(self) -> float | None:
+        if self.accumulation:
+            return self.accumulation
         steps = self.step - self._anchor_step
         batches = self.batches_at_step - self._anchor_batches
         return batches / steps if steps > 0 and batches > 0 else None

@@ -1,7 +1,6 @@
 """When each of save, evaluate and log is due."""
 
 import math
-from dataclasses import replace
 
 from trainmon.core.intervals import Every
 from trainmon.core.wishes import Wish
@@ -15,6 +14,7 @@ class Cadence:
 
     def __init__(self, every: Every) -> None:
         self.every = every
+        self.of_host = Every()  # a framework's own steps and epochs: foreseen, but never fired
         self.auto_seconds = AUTO_FIRST_SECONDS
         self.restarted = 0.0  # whenever the action ends, whatever caused it
 
@@ -39,9 +39,11 @@ class Cadence:
         return min(((step // count + 1) * count for count in self.every.steps), default=math.inf)
 
     def resolved(self) -> Every:
-        """With "auto" turned into seconds."""
-        return (
-            replace(self.every, seconds=self.seconds, auto=False) if self.every.auto else self.every
+        """All that is to be expected, with "auto" turned into seconds."""
+        return Every(
+            self.seconds if self.seconds < math.inf else None,
+            self.every.steps + self.of_host.steps,
+            self.every.epochs + self.of_host.epochs,
         )
 
     def due_in(self, now: float) -> float | None:
@@ -51,12 +53,9 @@ class Cadence:
         self, step_seconds: float | None, epoch_steps: float | None
     ) -> float | None:
         """The time from one action to the next, at this pace."""
-        seconds = self.seconds
+        seconds, every = self.seconds, self.resolved()
         if step_seconds:
-            steps = [
-                *self.every.steps,
-                *(n * epoch_steps for n in self.every.epochs if epoch_steps),
-            ]
+            steps = [*every.steps, *(n * epoch_steps for n in every.epochs if epoch_steps)]
             # An action waits for the end of a step, however short its interval.
             seconds = max(step_seconds, min([seconds, *(n * step_seconds for n in steps)]))
         return seconds if seconds < math.inf else None

@@ -34,6 +34,7 @@ class Conductor:
         self.triggers = Triggers(run, self.saver)
         self.evaluator = Evaluator(run, evaluate, lambda: bool(self.triggers.urgent()))
         self.default_log: Callable[[Status], None] | None = None
+        self.host_wishes: Wishes = frozenset()  # what a framework wants done at this step
         self._logged_step: int | None = None
         self._log_offered = False
         self._epoch_evaluation_offered = False
@@ -131,6 +132,7 @@ class Conductor:
                 run.read_tensors(wait=True)
 
     def _act(self, wishes: Wishes) -> None:
+        wishes = wishes | self.host_wishes
         if "log" in wishes:
             self._write_log()
         if "evaluate" in wishes:

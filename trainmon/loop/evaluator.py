@@ -27,6 +27,7 @@ class Evaluator:
         self._cutters: list[Cutter] | None = None  # while evaluating: one for each pass
         self._begun = 0
         self.evaluated_step: int | None = None
+        self.impossible: str | None = None  # why a framework has nothing to evaluate
 
     @property
     def has_callback(self) -> bool:
@@ -46,6 +47,10 @@ class Evaluator:
 
     def evaluate(self) -> None:
         run = self._run
+        if self.impossible:
+            run.warn(self.impossible, once="impossible evaluation")
+            self.skip(self.impossible)
+            return
         self._offered = [*(self._offered or ()), *run.requests.start("evaluate", run.position.step)]
         run.schedule.evaluate.restarted = run.clock()
         if self._callback:

@@ -17,6 +17,8 @@ _CALL_STEP = "call rec.step() once after each optimizer step"
 
 
 class Passes:
+    _FOR_MORE_DATA = "loop over rec.epochs() with a loader that can be iterated again"
+
     def __init__(self, run: Run, conductor: Conductor) -> None:
         self._run, self._conductor = run, conductor
         self._inside_epochs = False
@@ -221,7 +223,7 @@ class Passes:
         planned = run.position.planned_steps()
         run.warn(
             f"the data ran out{where} at step {run.position.step}"
-            f"{f' of {planned}' if planned else ''}. For more passes, loop over rec.epochs() with "
-            "a loader that can be iterated again; a generator is used up after one"
+            f"{f' of {planned}' if planned else ''}. For more passes, {self._FOR_MORE_DATA}; "
+            "a generator is used up after one"
         )
         self._conductor.stop("stop:data_exhausted")

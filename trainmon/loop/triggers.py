@@ -19,6 +19,7 @@ class Triggers:
 
     def __init__(self, run: Run, saver: Saver) -> None:
         self._run, self._saver = run, saver
+        self.completes_plan = True  # a framework says itself when it is done
         self._timed: Wishes = frozenset()
         self._answered: Wishes = frozenset()
 
@@ -26,7 +27,7 @@ class Triggers:
         position, schedule = self._run.position, self._run.schedule
         cadences = schedule.by_wish("save:steps").items()
         wishes = {wish for wish, cadence in cadences if cadence.due_at_step(position.step)}
-        if position.plan_met and not self._run.stop_reason:
+        if position.plan_met and self.completes_plan and not self._run.stop_reason:
             wishes.add("stop:completed")
             if position.batches == position.epoch_batches:  # no end of the pass will follow
                 wishes |= self.by_epoch(position.epoch + 1)

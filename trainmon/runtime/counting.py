@@ -22,7 +22,7 @@ def count_batches(iterable: Iterable[object]) -> int:
             "pass a DataLoader, or count a second copy with sum(1 for _ in make_batches())"
         )
     count = 0
-    with _random_state_kept(iterable), ExitStack() as stack:
+    with random_state_kept(iterable), ExitStack() as stack:
         if stderr.is_terminal():
             from trainmon.runtime.bar import Bar, Frame
 
@@ -47,7 +47,7 @@ def _stand_in(iterable: Iterable[object]) -> Iterable[object]:
 
 
 @contextmanager
-def _random_state_kept(loader: object) -> Iterator[None]:
+def random_state_kept(loader: object = None) -> Iterator[None]:
     with ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
         if numpy := sys.modules.get("numpy"):
