@@ -202,3 +202,18 @@ def test_neither_sigpipe_nor_a_server_left_running_decides_the_exit():
         read_to_end(connect(server, raw_request("GET /healthz", "Connection: close")))
     """)
     assert result == (0, "", "")
+
+
+def test_a_connection_that_arrives_with_the_exit_is_closed(run, caplog):
+    caplog.set_level(logging.DEBUG, "trainmon")
+    late = []
+
+    def arrive():
+        late.append(connect(server))
+        # In the same turn of the loop as the accept.
+        asyncio.get_running_loop().call_soon(server._uvicorn._closing.set)
+
+    with run.server() as server:
+        server._uvicorn._loop.call_soon_threadsafe(arrive)
+        assert read_to_end(eventually(lambda: late)[0]) == b""
+    assert caplog.messages == []

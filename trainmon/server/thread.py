@@ -139,6 +139,10 @@ class _Uvicorn(uvicorn.Server):
         self._budget.applies = True
         self.ready.set_result(None)
         await self._closing.wait()
+        # asyncio leaks a connection that it has accepted, but not yet set up, when it closes.
+        self._loop.remove_reader(self._listener)
+        for _ in range(2):
+            await asyncio.sleep(0)
 
     def release_sockets(self) -> None:
         """For a forked child, such as a loader's worker, which would keep them all open."""
