@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -20,7 +21,7 @@ SlurmdPort={node_port}
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmUser={user}
 SlurmdUser={user}
-AuthInfo=socket={folder}/munge.socket,cred_expire=10
+AuthInfo=socket={folder}/munge.socket
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool
 SlurmctldPidFile={folder}/slurmctld.pid
@@ -66,7 +67,11 @@ class Cluster:
 
     def wait_for(self, job_id, *states, seconds=120):
         """Returns the first of `states` that the job is seen in."""
-        return eventually(lambda: {self.field(job_id, "State")} & set(states), seconds).pop()
+        deadline = time.monotonic() + seconds
+        while (state := self.field(job_id, "State")) not in states:
+            assert time.monotonic() < deadline, f"still {state} after {seconds} s"
+            time.sleep(0.3)
+        return state
 
     def clear(self):
         self.run("scancel", "--me")
