@@ -220,7 +220,7 @@ def test_a_chart_remembers_a_spike_and_a_nan(page):
         chart = page.locator("article", has_text="loss")
         expect(chart).to_contain_text("not finite at step 3")
         click(page, "Log scale for loss")
-        expect(chart.locator(".y")).to_have_text(["1", "10", "100", "1000"])
+        expect(chart.locator(".y")).to_have_text(["1", "10", "100", "1,000"])
         chart.locator(".canvas").hover(position={"x": 1, "y": 1})
         expect(chart.locator(".readout > *")).to_have_text(["2", "step 1"])
 

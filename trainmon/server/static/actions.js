@@ -24,7 +24,7 @@ export function connectButtons(onSettled) {
       if (button.ariaDisabled || (action === "stop" && !(await confirmStop()))) return;
       for (const old of byId("outcomes").querySelectorAll(":not([data-tone=busy])")) fill(old);
       button.ariaDisabled = true; // unlike `disabled`, this keeps the keyboard's focus
-      say("busy", `Asked for the ${ACTIONS[action].noun}. It happens at the end of a step…`);
+      say("busy", `Waiting for the ${ACTIONS[action].noun}, which starts at the end of a step…`);
       say(...(await perform(action).catch((error) => lost(action, error))));
       button.ariaDisabled = null;
       onSettled();

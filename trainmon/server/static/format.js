@@ -22,7 +22,7 @@ export const number = ifKnown((value) => {
   if (typeof value === "string") return value; // NaN and the infinities
   const size = Math.abs(value);
   if (size && (size < 1e-3 || size >= 1e15)) return digits(value, 3).toExponential();
-  return size >= 1e4 ? compact(value) : String(digits(value, 4));
+  return size >= 1e5 ? compact(value) : value.toLocaleString("en", { maximumSignificantDigits: 4 });
 });
 
 export const duration = ifKnown((seconds) => {

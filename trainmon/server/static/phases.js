@@ -1,12 +1,12 @@
 // Where the time goes: each phase's share as the run went on, and of the whole.
 
 import { byId, fill, html } from "./dom.js";
-import { percent, wholeDuration } from "./format.js";
+import { duration, percent, wholeDuration } from "./format.js";
 import { area, path, plot } from "./plot.js";
 import { linearScale, timeScale } from "./scale.js";
 
 const COLUMNS = 40;
-const COLUMN_FILL = 0.8;
+const GAP = 0.5; // in percent of the width
 const PHASES = Object.entries({
   compute: "Compute",
   data: "Data wait",
@@ -30,7 +30,7 @@ export function showPhases(status, points) {
   const rows = PHASES.filter(([phase]) => status.phase_seconds[phase]).map(([phase, label]) => {
     const seconds = status.phase_seconds[phase];
     const share = html("strong", {}, percent(seconds / total));
-    return html("li", { class: phase }, label, share, html("small", {}, wholeDuration(seconds)));
+    return html("li", { class: phase }, label, share, html("small", {}, duration(seconds)));
   });
   fill(byId("legend"), ...rows);
 }
@@ -40,13 +40,14 @@ function column(start, end, x, y) {
     Math.max((end.phase_seconds[phase] ?? 0) - (start.phase_seconds[phase] ?? 0), 0),
   );
   const left = x.place(start.elapsed_seconds);
-  const right = left + (x.place(end.elapsed_seconds) - left) * COLUMN_FILL;
+  const right = Math.max(x.place(end.elapsed_seconds) - GAP, left);
   const level = (phases) => {
     const height = y.place(sum(spent.slice(0, phases)) / sum(spent));
     return [left, right].map((side) => [side, height]);
   };
   return PHASES.map(
-    ([phase], index) => spent[index] && path(`share ${phase}`, area(level(index), level(index + 1))),
+    ([phase], index) =>
+      spent[index] && path(`share ${phase}`, area(level(index), level(index + 1))),
   );
 }
 

@@ -1,4 +1,4 @@
-// Shapes are drawn in a 100 by 100 box that CSS stretches. Labels are HTML, so they keep their size.
+// Shapes are drawn in a 100 by 100 box that CSS stretches. Labels are HTML, and keep their size.
 
 import { html, svg } from "./dom.js";
 

@@ -55,7 +55,7 @@ function finish(status) {
     return { label: "Finishes in", value: "–", notes: [why] };
   }
   const interval = low !== null && `${wholeDuration(low)} to ${wholeDuration(high)}, 80% likely`;
-  const notes = [interval, `around ${clock(status.timestamp_seconds + eta)}`];
+  const notes = [`around ${clock(status.timestamp_seconds + eta)}`, interval];
   return { label: "Finishes in", value: wholeDuration(eta), notes };
 }
 
@@ -81,9 +81,9 @@ function deadline({ deadline_seconds: left, finishes_before_deadline: inTime, ..
     label: "Deadline in",
     value: wholeDuration(left),
     notes: [
+      `at ${clock(status.timestamp_seconds + left)}`,
       inTime === false && "may not finish in time",
       inTime && !status.stalled && "finishes in time",
-      `at ${clock(status.timestamp_seconds + left)}`,
     ],
     tone: inTime === false ? "warn" : "",
   };
@@ -106,7 +106,7 @@ function eventRow({ kind, step, timestamp_seconds, text }) {
     "li",
     { "data-kind": kind },
     html("span", { class: "text" }, text),
-    html("small", {}, joined(`step ${count(step)}`, clock(timestamp_seconds, { seconds: true }))),
+    html("small", { title: `step ${count(step)}` }, clock(timestamp_seconds, { seconds: true })),
   );
 }
 
