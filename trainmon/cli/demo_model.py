@@ -1,5 +1,6 @@
 """The demo's model: a small causal transformer that predicts the next byte."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -38,6 +39,5 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.project(x).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + self.merge(attended.transpose(1, 2).flatten(2))
-        update: Tensor = self.feed_forward(x)
-        return x + update
+        x = torch.add(x, self.merge(attended.transpose(1, 2).flatten(2)))
+        return torch.add(x, self.feed_forward(x))
