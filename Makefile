@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test quick lint
+.PHONY: setup demo test quick test-gpu lint
 
 setup: .venv/installed
 
@@ -18,6 +18,9 @@ test: lint
 
 quick: setup
 	$(BIN)/pytest --numprocesses 2 -m "not slow"
+
+test-gpu: setup
+	$(BIN)/pytest tests/gpu
 
 lint: setup
 	$(BIN)/ruff check .

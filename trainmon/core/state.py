@@ -37,13 +37,13 @@ class Place(Stored):
 class History(Stored):
     """The run's life up to one moment. The run directory keeps a later one than the checkpoint."""
 
-    step: Count = 0
-    timestamp_seconds: Amount = 0.0
-    restarts: Count = 0
-    redone_steps: Count = 0
-    downtime_seconds: Amount = 0.0
-    elapsed_seconds: Amount = 0.0  # downtime included
-    productive_seconds: Amount = 0.0
+    step: Count
+    timestamp_seconds: Amount
+    restarts: Count
+    redone_steps: Count
+    downtime_seconds: Amount
+    elapsed_seconds: Amount  # downtime included
+    productive_seconds: Amount
 
     def restarted(self, last_seen: "History | None", started_timestamp: float) -> "History":
         """The past of a process that resumes from this checkpoint."""
@@ -51,12 +51,17 @@ class History(Stored):
             last_seen = self
         downtime = max(0.0, started_timestamp - last_seen.timestamp_seconds)
         return History.model_construct(
+            step=self.step,
+            timestamp_seconds=started_timestamp,
             restarts=last_seen.restarts + 1,
             redone_steps=last_seen.redone_steps + max(0, last_seen.step - self.step),
             downtime_seconds=last_seen.downtime_seconds + downtime,
             elapsed_seconds=last_seen.elapsed_seconds + downtime,
             productive_seconds=self.productive_seconds,  # what came after it is done again
         )
+
+
+NO_HISTORY = History(**dict.fromkeys(History.model_fields, 0))
 
 
 class State(Stored):

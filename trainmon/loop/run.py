@@ -17,7 +17,7 @@ from trainmon.core.requests import Requests
 from trainmon.core.saves import Saves
 from trainmon.core.schedule import Schedule, least_loss_interval
 from trainmon.core.stalls import Stall, patience_seconds
-from trainmon.core.state import History
+from trainmon.core.state import NO_HISTORY, History
 from trainmon.core.status import Event, EventKind, Phase, Status, StopReason
 from trainmon.core.steps import Steps
 from trainmon.core.timeline import Timeline
@@ -87,7 +87,7 @@ class Run:
         # What earlier processes of this run left to it.
         self.resumed_from: History | None = None
         self.first_step = 0
-        self.past = History()
+        self.past = NO_HISTORY
         self.earlier_samples: int | None = None
         self.earlier_tokens: int | None = None
 

@@ -6,12 +6,10 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
-import psutil
-
 from trainmon.core.eta import Eta
 from trainmon.core.status import Counters, FrozenDict, Status
 from trainmon.loop.run import Run
-from trainmon.runtime import cuda
+from trainmon.runtime import cuda, process
 from trainmon.runtime.ranks import Share
 
 if TYPE_CHECKING:
@@ -23,7 +21,7 @@ Number = TypeVar("Number", int, float)
 def snapshot(run: Run) -> Status:
     if run.final_status:
         return run.final_status
-    host_memory = psutil.Process().memory_info().rss
+    host_memory = process.resident_bytes()
     allocated, reserved = (None, None) if run.device is None else cuda.memory_bytes(run.device)
     with run.lock:
         run.fold()

@@ -29,7 +29,7 @@ logger = logging.getLogger("trainmon")
 T = TypeVar("T")
 
 ROUND_SECONDS = 0.25
-_STRANDED_SECONDS = 15.0
+STRANDED_SECONDS = 15.0
 _CLOSE_SECONDS = 2.0
 _CHECK_IN_SECONDS = 30.0
 _MEETING_VALUES = 4
@@ -199,7 +199,7 @@ class Group(Ranks):
             self._stranded_since = None
             return None
         self._stranded_since = self._stranded_since or time.monotonic()
-        if time.monotonic() - self._stranded_since < _STRANDED_SECONDS:
+        if time.monotonic() - self._stranded_since < STRANDED_SECONDS:
             return None
         return (
             f"they wait in a collective that rank {self.rank} has not joined. Every rank must make "

@@ -6,6 +6,8 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+
 _IMPORTED = time.monotonic()
 _runs = itertools.count()
 
@@ -23,6 +25,13 @@ def claim_age_seconds() -> float:
     fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
     started = int(fields[19]) / os.sysconf("SC_CLK_TCK")
     return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - started)
+
+
+def resident_bytes() -> int | None:
+    try:
+        return psutil.Process().memory_info().rss
+    except (OSError, psutil.Error):  # loader workers can use up the file descriptors
+        return None
 
 
 def is_interactive() -> bool:

@@ -1,0 +1,276 @@
+"""What each rank does: python -m tests.ranks.scenarios FOLDER SCENARIO[:ARGUMENT...]..."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import Future
+from pathlib import Path
+
+import httpx
+import torch
+import torch.distributed as dist
+
+import trainmon
+from tests.support import FakeClock, eventually
+
+RANK = int(os.environ.get("RANK", 0))
+
+
+class Job:
+    """A recorder whose callbacks hold a barrier, as those of sharded models do."""
+
+    def __init__(self, **settings):
+        self.actions = []
+        callbacks = {"save": self.noting("save"), "evaluate": self.noting("evaluate")}
+        self.rec = trainmon.Recorder("job", **{"serve": False} | callbacks | settings)
+
+    def noting(self, name):
+        def callback(step):
+            self.actions.append([step, name])
+            dist.barrier()
+
+        return callback
+
+    def train(self, loader=range(10**6), during=lambda step: None, accumulate=1, **values):
+        with self.rec as rec:
+            for _ in rec.epochs():
+                for index, _ in enumerate(rec.batches(loader), start=1):
+                    dist.all_reduce(torch.ones(1))
+                    if index % accumulate == 0:
+                        during(rec.status().step + 1)
+                        rec.step(**values)
+        return self.result()
+
+    def result(self, **more):
+        return {"actions": self.actions, "status": self.rec.status().to_json(), **more}
+
+    def post(self, route, method="POST", **options):
+        headers = {"Authorization": f"Bearer {self.rec.token}"}
+        return httpx.request(method, self.rec.url + route, headers=headers, timeout=99, **options)
+
+
+def straddling_clocks():
+    clock = FakeClock()
+    job = Job(total_steps=60, save_every="10s", eval_every="17s", clock=clock)
+    return job.train(during=lambda step: clock.advance(1.001 if RANK else 0.999))
+
+
+def signals(*steps):
+    def during(step):
+        time.sleep(0.02)
+        if step == int(steps[RANK]):
+            signal.raise_signal(signal.SIGTERM)
+
+    job = Job()
+    before = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    result = job.train(during=during)
+    signal.signal(signal.SIGTERM, before)
+    return result
+
+
+def deadline():
+    clock = FakeClock()
+    job = Job(time_limit="1h", save_every="10m", clock=clock, save=lambda step: clock.advance(30))
+    return job.train(during=lambda step: clock.advance(60)) | {"now": clock.now}
+
+
+def http():
+    job, replies = Job(serve=True, total_steps=10**6), []
+
+    def operate():
+        replies.append(job.post("/schedule?wait=90", "PATCH", json={"eval_every": "7 steps"}))
+        eventually(lambda: job.rec.status().counters.evaluations)
+        replies.extend(job.post(f"{route}?wait=90") for route in ("/checkpoint", "/stop"))
+
+    operator = threading.Thread(target=operate)
+    result = job.train(during=lambda step: step == 1 and RANK == 0 and operator.start())
+    if RANK == 0:
+        operator.join()
+    return result | {"url": job.rec.url, "replies": [reply.json() for reply in replies]}
+
+
+def steps_turn_slow():
+    def during(step):
+        clock.advance(0.001 if step <= 300 else 60)
+        if step == 302 and RANK == 1:
+            job.rec.request_stop()
+
+    clock = FakeClock()
+    job = Job(clock=clock)
+    return job.train(during=during)
+
+
+def request_on_every_rank():
+    job = Job(total_steps=30)
+    return job.train(during=lambda step: job.rec.request_checkpoint() if step == 5 else pause())
+
+
+def pause():
+    time.sleep(0.02)
+
+
+class Stream:
+    def __init__(self, length):
+        self.length, self.drawn = length, 0
+
+    def __iter__(self):
+        for batch in range(self.length):
+            self.drawn += 1
+            yield batch
+
+
+def uneven(first, second, accumulate):
+    job, stream, ahead = Job(total_epochs=2), Stream(int((first, second)[RANK])), []
+    try:
+        job.train(stream, lambda step: ahead.append(stream.drawn), int(accumulate))
+    except ValueError as error:
+        return {"error": str(error)}
+    return job.result(drawn=ahead)
+
+
+def meetings(kind):
+    """How often the ranks wait for each other in a pass of 50 batches."""
+    from trainmon.runtime.group import Group
+
+    purposes, maximum = [], Group.maximum
+    Group.maximum = lambda self, *args: purposes.append(args[0]) or maximum(self, *args)
+    Job().train(torch.utils.data.DataLoader(range(50)) if kind == "map" else Stream(50))
+    Group.maximum = maximum
+    return purposes.count("fetch a batch")
+
+
+def save_fails_on_one_rank():
+    def save(step):
+        if (step, RANK) == (2, 1):
+            raise OSError("disk full")
+
+    return Job(total_steps=3, save=save, save_every="2 steps").train()
+
+
+def last_save_fails_on_one_rank():
+    try:
+        Job(total_steps=3, save=lambda step: 1 / (1 - RANK)).train()
+    except (ZeroDivisionError, RuntimeError) as error:
+        return str(error)
+    return None
+
+
+def background_save():
+    """Rank 0's part is done at once, and rank 1's at step 20."""
+    future, reported = Future(), []
+
+    def during(step):
+        clock.advance(1)
+        if step == (20 if RANK else 2):
+            future.set_result(None)
+        if job.rec.status().last_checkpoint:
+            reported.append(step)
+
+    clock = FakeClock()
+    job = Job(total_steps=40, save=lambda step: future, clock=clock)
+    with job.rec as rec:
+        rec.step()
+        with rec.saving() as saving:
+            saving.future = future
+        for step in range(2, 41):
+            dist.all_reduce(torch.ones(1))
+            during(step)
+            rec.step()
+    return reported[0]
+
+
+def tokens(first, second, distinct):
+    clock = FakeClock()
+    job = Job(total_steps=10**6, clock=clock, distinct_data=distinct == "distinct" or RANK == 0)
+    with job.rec as rec:
+        clock.advance(1)
+        rec.step(tokens=int((first, second)[RANK]))
+        if RANK == 0:
+            eventually(lambda: rec.status().ranks)
+        dist.barrier()
+    return job.result(stored=rec.state_dict()["tokens"])
+
+
+def signal_in_evaluation(kind):
+    seen = []
+
+    def evaluate(step):
+        if kind == "alone" and RANK == 1:
+            return None
+        for batch in job.rec.batches(range(5000)):
+            seen.append(batch)
+            if kind == "together":
+                dist.all_reduce(torch.ones(1))
+            pause()
+            if batch == 2 and (kind == "together") == RANK:
+                signal.raise_signal(signal.SIGTERM)
+        return {"score": 1}
+
+    job = Job(evaluate=evaluate, eval_every="3 steps")
+    return job.train() | {"seen": len(seen)}
+
+
+def straggler():
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    job = Job(total_steps=25, per_rank_metrics=True)
+    with job.rec as rec:
+        for _ in rec.batches(range(99)):
+            loss = model(torch.ones(4)).sum()
+            time.sleep(0.2 * RANK)
+            loss.backward()
+            rec.step()
+    return job.result()
+
+
+def blocked_fetch(folder):
+    def stream():
+        yield from range(3)
+        if RANK == 1:
+            eventually(lambda: (folder / "release").exists(), seconds=200)
+
+    return Job(serve=True, stall_after="1s").train(stream())
+
+
+def rank_dies():
+    """Rank 0 shares no collective with it, so any hang would be trainmon's."""
+    with trainmon.Recorder("job", save=lambda step: None, save_every="1s") as rec:
+        for step, _ in enumerate(rec.batches(range(10**6))):
+            pause()
+            rec.step()
+            if (step, RANK) == (3, 1):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+def stranded_in_a_save():
+    from trainmon.runtime import group
+
+    def save(step):
+        if RANK == 1:
+            raise OSError("disk full")
+        dist.barrier()
+
+    group.STRANDED_SECONDS = 1
+    Job(save=save, save_every="2 steps").train()
+
+
+def error_on_one_rank():
+    Job().train(during=lambda step: step == 3 and 1 / (1 - RANK))
+
+
+def main(folder, scenarios):
+    dist.init_process_group(
+        "gloo", f"file://{folder}/store", world_size=int(os.environ["WORLD_SIZE"]), rank=RANK
+    )
+    for scenario in scenarios:
+        name, *arguments = scenario.split(":")
+        print(f"--- {scenario}", file=sys.stderr)
+        result = globals()[name](*[folder if a == "folder" else a for a in arguments])
+        (folder / f"{scenario}-{RANK}.json").write_text(json.dumps(result))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])

@@ -1,0 +1,134 @@
+"""One pair of real ranks plays every scenario, each under a new recorder."""
+
+import pytest
+
+from tests.ranks.launch import logs, ranks, results
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("two ranks")]
+
+SIGNALS = ["signals:0:5", "signals:5:0", "signals:5:6"]
+UNEVEN = {"uneven:7:10:1": (14, 0), "uneven:10:7:1": (14, 1), "uneven:7:10:2": (6, 0)}
+EMPTY = ["uneven:0:10:1", "uneven:0:10:2"]
+TOKENS = {"tokens:100:100:same": 100, "tokens:100:60:distinct": 160}
+OTHERS = """
+    straddling_clocks deadline http steps_turn_slow request_on_every_rank meetings:map
+    meetings:stream save_fails_on_one_rank last_save_fails_on_one_rank background_save
+    signal_in_evaluation:together signal_in_evaluation:alone straggler
+"""
+
+
+@pytest.fixture(scope="module")
+def played(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with ranks(folder, *SIGNALS, *UNEVEN, *EMPTY, *TOKENS, *OTHERS.split()) as processes:
+        assert [process.wait(280) for process in processes] == [0, 0], logs(folder)
+    return folder
+
+
+def agreed(played, scenario):
+    """Rank 0's result, once it is clear that rank 1 did the same."""
+    first, second = results(played, scenario)
+    assert first["actions"] == second["actions"]
+    for field in ("step", "stop_reason", "run_id", "name"):
+        assert first["status"][field] == second["status"][field]
+    return first
+
+
+def test_clocks_that_straddle_the_interval(played):
+    names = [name for _, name in agreed(played, "straddling_clocks")["actions"]]
+    assert names.count("save") in (5, 6)
+    assert names.count("evaluate") in (2, 3)
+
+
+@pytest.mark.parametrize("scenario", SIGNALS)
+def test_a_signal_to_any_rank_stops_all(played, scenario):
+    result = agreed(played, scenario)
+    assert result["actions"] == [[result["status"]["step"], "save"]]
+    assert result["status"]["stop_reason"] == "signal"
+
+
+def test_the_deadline_allows_for_the_lag(played):
+    result = agreed(played, "deadline")
+    assert (result["status"]["stop_reason"], result["status"]["unsaved_steps"]) == ("time_limit", 0)
+    assert 3300 < result["now"] < 3600
+
+
+def test_one_endpoint_steers_every_rank(played):
+    result = agreed(played, "http")
+    _, checkpoint, stop = result["replies"]
+    assert [reply["state"] for reply in result["replies"]] == ["done"] * 3
+    saves = [step for step, name in result["actions"] if name == "save"]
+    assert saves == [checkpoint["step"], stop["step"]]
+    assert {step % 7 for step, name in result["actions"] if name == "evaluate"} == {0}
+    assert results(played, "http")[1]["url"] is None
+    assert "is running" not in (played / "log-1").read_text()
+
+
+def test_a_request_is_prompt_after_steps_turn_slow(played):
+    assert 302 <= agreed(played, "steps_turn_slow")["status"]["step"] <= 304
+
+
+def test_a_request_made_on_every_rank_saves_once(played):
+    assert len(agreed(played, "request_on_every_rank")["actions"]) == 2  # with the last save
+
+
+@pytest.mark.parametrize("scenario", UNEVEN)
+def test_uneven_streams_end_together(played, scenario):
+    steps, short_rank = UNEVEN[scenario]
+    status = agreed(played, scenario)["status"]
+    assert (status["step"], status["stop_reason"]) == (steps, "completed")
+    assert f"ended first on rank {short_rank}, after 7 batches" in str(status["events"])
+
+
+def test_no_rank_reads_ahead_of_its_loop(played):
+    for result in results(played, "uneven:7:10:1"):
+        assert result["drawn"][:7] == [1, 2, 3, 4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("scenario", EMPTY)
+def test_an_empty_stream_is_an_error_on_every_rank(played, scenario):
+    assert ["nothing on rank 0" in r["error"] for r in results(played, scenario)] == [True, True]
+
+
+def test_only_streams_pay_for_an_exchange_with_each_batch(played):
+    assert results(played, "meetings:map") == [0, 0]
+    assert results(played, "meetings:stream") == [51, 51]
+
+
+def test_a_save_that_fails_on_one_rank_fails_on_all(played):
+    for result in results(played, "save_fails_on_one_rank"):
+        counters = result["status"]["counters"]
+        assert (counters["checkpoint_failures"], sum(counters["checkpoints"].values())) == (1, 1)
+    assert results(played, "last_save_fails_on_one_rank") == [
+        "the save failed on rank 1",
+        "division by zero",
+    ]
+
+
+def test_a_background_save_counts_once_every_rank_has_finished(played):
+    first, second = results(played, "background_save")
+    assert 20 < first == second < 30
+
+
+@pytest.mark.parametrize("scenario", TOKENS)
+def test_tokens_are_summed_over_distinct_data(played, scenario):
+    status = agreed(played, scenario)["status"]
+    assert status["tokens"] == status["tokens_per_second"] == TOKENS[scenario]
+    assert [result["stored"] for result in results(played, scenario)] == [TOKENS[scenario]] * 2
+
+
+@pytest.mark.parametrize("kind", ["together", "alone"])
+def test_a_signal_cuts_an_evaluation_short(played, kind):
+    scenario = f"signal_in_evaluation:{kind}"
+    first, second = results(played, scenario)
+    assert (agreed(played, scenario)["actions"], first["status"]["scalars"]) == ([[3, "save"]], {})
+    assert 3 <= first["seen"] < 500
+    assert second["seen"] == (first["seen"] if kind == "together" else 0)
+
+
+def test_a_straggler_is_found_under_ddp(played):
+    first, second = (result["status"] for result in results(played, "straggler"))
+    assert first["step_p50_seconds"] == pytest.approx(second["step_p50_seconds"], rel=0.25)
+    assert first["ranks"]["slowest"]["rank"] == 1
+    assert first["ranks"]["slowest"]["lag_seconds"] > 0.08
+    assert len(first["ranks"]["each"]) == 2
