@@ -35,6 +35,7 @@ class Conductor:
         self.evaluator = Evaluator(run, evaluate, lambda: bool(self.triggers.urgent()))
         self.default_log: Callable[[Status], None] | None = None
         self.host_wishes: Wishes = frozenset()  # what a framework wants done at this step
+        self.holds_back = False  # the framework has taken a later step, which is counted next
         self._logged_step: int | None = None
         self._log_offered = False
         self._epoch_evaluation_offered = False
@@ -133,6 +134,9 @@ class Conductor:
 
     def _act(self, wishes: Wishes) -> None:
         wishes = wishes | self.host_wishes
+        if self.holds_back:
+            self.host_wishes = wishes
+            return
         if "log" in wishes:
             self._write_log()
         if "evaluate" in wishes:
