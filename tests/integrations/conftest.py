@@ -1,16 +1,20 @@
+import gc
 import importlib
 
 import httpx
 import pytest
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def hf():
     """Imported here rather than at collection, because it takes seconds."""
-    return importlib.import_module("tests.integrations.trainer_support")
+    support = importlib.import_module("tests.integrations.trainer_support")
+    gc.freeze()  # each train() collects garbage, which otherwise takes most of its time
+    yield support
+    gc.unfreeze()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def pl():
     return importlib.import_module("tests.integrations.lightning_support")
 

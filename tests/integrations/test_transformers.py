@@ -1,21 +1,14 @@
 import json
 import math
-import os
 import pickle
 import signal
 import threading
 
 import pytest
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("transformers")]
+from tests.integrations.support import terminate, warnings
 
-
-def terminate():
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
-def warnings(status):
-    return [event.text for event in status.events if event.kind == "warning"]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("frameworks")]
 
 
 def scores(*values):
@@ -65,8 +58,8 @@ def test_timers_add_to_the_trainers_own_strategy(hf, tmp_path, clock):
     job = hf.Job(tmp_path, settings, save_strategy="steps", save_steps=5)
     status = job.train()
 
-    assert job.script.saves == job.checkpoints() == [3, 5, 8, 10]
-    assert job.script.logs == [4, 8]
+    assert job.saves == job.checkpoints() == [3, 5, 8, 10]
+    assert job.logs == [4, 8]
     assert sum(status.counters.checkpoints.values()) == 4
     assert (status.phase_seconds["save"], status.seconds_per_step) == (20, 1)
     assert status.last_checkpoint.path == str(tmp_path / "checkpoint-10")
@@ -76,7 +69,7 @@ def test_the_default_log_interval_leaves_the_trainers_logs_alone(hf, tmp_path, c
     job = hf.Job(tmp_path, {"clock": clock})
     job.at[2] = lambda: clock.advance(100)
     job.train()
-    assert job.script.logs == []
+    assert job.logs == []
 
 
 def test_minutes(hf, tmp_path, clock):
@@ -84,7 +77,7 @@ def test_minutes(hf, tmp_path, clock):
     job = hf.Job(tmp_path, {"clock": clock, "save_every": "1 epoch", **minutes})
     status = job.train()
 
-    assert job.script.evaluations == [6]
+    assert job.evaluations == [6]
     assert status.schedule == {
         "save_every": "1m30s, 1 epoch",
         "eval_every": "6s",
@@ -132,7 +125,7 @@ def test_every_route(hf, tmp_path, remote):
     assert [(o["state"], o["step"]) for o in api.outcomes] == [("done", 1), ("done", 2)]
     assert api.outcomes[0]["path"] == str(tmp_path / "checkpoint-1")
     assert 'name="eval_loss"' in seen["metrics"]
-    assert (job.script.saves, job.script.evaluations, job.script.logs) == ([1, 7], [2], [4, 6])
+    assert (job.saves, job.evaluations, job.logs) == ([1, 7], [2], [4, 6])
     assert (status.stop_reason, job.trainer.state.global_step) == ("requested", 7)
 
 
@@ -191,7 +184,7 @@ def test_a_finished_run_that_is_run_again_takes_no_step(hf, tmp_path):
     hf.Job(tmp_path, {}, max_steps=4).train()
     job = hf.Job(tmp_path, {}, max_steps=4)
     status = job.train(resume_from_checkpoint=True)
-    assert (status.step, status.stop_reason, job.script.saves) == (4, "completed", [])
+    assert (status.step, status.stop_reason, job.saves) == (4, "completed", [])
     assert job.trainer.state.global_step == 4
 
 
@@ -208,17 +201,17 @@ def test_a_stop_in_mid_epoch_is_not_followed_by_the_epochs_actions(hf, tmp_path)
     job = hf.Job(tmp_path, {}, eval_strategy="epoch", save_strategy="epoch", num_train_epochs=2)
     job.at[13] = job.recorder.request_stop
     job.train()
-    assert (job.script.evaluations, job.script.saves) == ([10], [10, 13])
+    assert (job.evaluations, job.saves) == ([10], [10, 13])
 
 
 def test_a_signal_cuts_an_evaluation_short(hf, tmp_path):
     job = hf.Job(tmp_path, {}, evaluation=500, eval_strategy="steps", eval_steps=4)
-    job.script.at_evaluation_batch[2] = terminate
+    job.at_evaluation_batch[2] = terminate
     status = job.train()
 
-    assert job.script.evaluation_batches <= 3
+    assert job.evaluation_batches <= 3
     assert "eval_loss" not in status.scalars
-    assert (job.script.evaluations, job.checkpoints(), status.stop_reason) == ([], [4], "signal")
+    assert (job.evaluations, job.checkpoints(), status.stop_reason) == ([], [4], "signal")
 
 
 def test_the_stops_checkpoint_survives_a_limit_of_one(hf, tmp_path):
@@ -235,7 +228,7 @@ def test_saving_only_the_best_does_not_overrule_a_request(hf, tmp_path):
     job = hf.Job(tmp_path, {}, metrics=scores(9, 1, 10), metric_for_best_model="score", **own)
     job.at[4] = job.recorder.request_checkpoint
     status = job.train()
-    assert job.script.saves == [2, 4, 6]
+    assert job.saves == [2, 4, 6]
     assert sum(status.counters.checkpoints.values()) == 3
 
 
@@ -245,7 +238,7 @@ def test_a_requested_evaluation_that_scores_best_is_saved(hf, tmp_path):
     job.at[3] = job.recorder.request_evaluation
     job.train()
     assert job.trainer.state.best_model_checkpoint == str(tmp_path / "checkpoint-3")
-    assert job.script.saves == [3, 10]
+    assert job.saves == [3, 10]
 
 
 def test_the_last_epoch_can_be_the_best_though_its_step_was_saved_before(hf, tmp_path):
@@ -278,12 +271,10 @@ def test_a_nan_loss_shows(hf, tmp_path):
 
 def test_a_failed_save_is_tried_again_and_leaves_no_folder(hf, tmp_path, clock):
     job = hf.Job(tmp_path, {"clock": clock}, max_steps=14)
-    job.at[2] = lambda: (
-        (tmp_path / "checkpoint-2/training_args.bin").mkdir(parents=True),
-        job.recorder.request_checkpoint(),
-    )
+    job.block_save(2)
+    job.at[2] = job.recorder.request_checkpoint
     status = job.train()
-    assert job.script.saves == job.checkpoints() == [12, 14]
+    assert job.saves == job.checkpoints() == [12, 14]
     assert status.counters.checkpoint_failures == 1
 
 

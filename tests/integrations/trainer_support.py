@@ -4,6 +4,7 @@ import torch
 from torch.utils.data import IterableDataset
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
+from tests.integrations.support import ScriptedJob
 from trainmon.integrations.transformers import TrainmonCallback
 
 LENGTH = 8
@@ -35,54 +36,40 @@ class SizedStream(Stream):
 
 
 class Script(TrainerCallback):
-    """Notes what the Trainer does, and calls `at[step]` in the middle of that step."""
-
-    def __init__(self, clock, at):
-        self.clock, self.at = clock, at
-        self.saves, self.evaluations, self.logs = [], [], []
-        self.evaluation_batches = 0
-        self.at_evaluation_batch = {}
-
-    def spend(self, seconds):
-        if self.clock:
-            self.clock.advance(seconds)
+    def __init__(self, job):
+        self.job = job
 
     def on_pre_optimizer_step(self, args, state, control, **kwargs):
-        self.spend(1)
-        self.at.pop(state.global_step + 1, lambda: None)()
+        self.job.in_step(state.global_step + 1)
 
     def on_prediction_step(self, args, state, control, **kwargs):
-        self.spend(10)
-        self.evaluation_batches += 1
-        self.at_evaluation_batch.pop(self.evaluation_batches, lambda: None)()
+        self.job.in_evaluation_batch()
 
     def on_evaluate(self, args, state, control, **kwargs):
-        self.evaluations.append(state.global_step)
+        self.job.evaluations.append(state.global_step)
 
     def on_save(self, args, state, control, **kwargs):
-        self.saves.append(state.global_step)
+        self.job.saves.append(state.global_step)
 
     def on_log(self, args, state, control, logs, **kwargs):
         if "loss" in logs:
-            self.logs.append(state.global_step)
+            self.job.logs.append(state.global_step)
 
 
-class Job:
+class Job(ScriptedJob):
     """With a clock, a step takes 1 s, an evaluation 10 s a batch, and a save 5 s."""
 
     def __init__(self, folder, settings=None, *, data=None, evaluation=3, metrics=None, **args):
+        super().__init__(TrainmonCallback, settings)
         torch.manual_seed(0)
-        config = GPT2Config(vocab_size=32, n_positions=LENGTH, n_embd=8, n_layer=1, n_head=1)
-        config.bos_token_id = config.eos_token_id = 0
-        self.folder, self.at, self.statuses = folder, {}, {}
-        self.script = script = Script((settings or {}).get("clock"), self.at)
-        self.callback = None
-        if settings is not None:
-            self.callback = TrainmonCallback(**{"serve": False, **settings})
+        size = {"vocab_size": 32, "n_positions": LENGTH, "n_embd": 8, "n_layer": 1, "n_head": 1}
+        config = GPT2Config(**size, bos_token_id=0, eos_token_id=0)
+        self.folder, self.script, self.logs = folder, Script(self), []
+        spend = self.spend
 
         class Model(GPT2LMHeadModel):
             def save_pretrained(self, *args, **kwargs):
-                script.spend(5)
+                spend(5)
                 return super().save_pretrained(*args, **kwargs)
 
         defaults = {
@@ -95,29 +82,25 @@ class Job:
             "disable_tqdm": True,
             "use_cpu": True,
         }
+        self.model = Model(config)
         self.trainer = Trainer(
-            Model(config),
+            self.model,
             TrainingArguments(str(folder), **{**defaults, **args}),
             train_dataset=examples(10) if data is None else data,
             eval_dataset=examples(evaluation) if evaluation else None,
             compute_metrics=metrics,
-            callbacks=[*filter(None, [self.callback]), script],
+            callbacks=[*filter(None, [self.callback]), self.script],
         )
 
-    @property
-    def recorder(self):
-        return self.callback.recorder
-
-    def look_after(self, step):
-        """Keeps the status as it is once `step` is over."""
-        self.at[step + 1] = lambda: self.statuses.update({step: self.recorder.status()})
-
     def train(self, **kwargs):
-        self.trainer.train(**kwargs)
+        self.trainer.train(**self.resuming, **kwargs)
         return self.callback and self.recorder.status()
+
+    def resume_from(self, step):
+        self.resuming = {"resume_from_checkpoint": str(self.folder / f"checkpoint-{step}")}
+
+    def block_save(self, step):
+        (self.folder / f"checkpoint-{step}/training_args.bin").mkdir(parents=True)
 
     def checkpoints(self):
         return sorted(int(path.name.split("-")[1]) for path in self.folder.glob("checkpoint-*"))
-
-    def weights(self):
-        return torch.cat([p.detach().flatten() for p in self.trainer.model.parameters()]).tolist()

@@ -31,6 +31,11 @@ Method = Callable[..., Any]
 # callback would make the Trainer raise at its first save after resuming an older checkpoint.
 _STATE_KEY = "trainmon"
 _LOGS_LEFT_OUT = ("loss", "epoch", "num_input_tokens_seen")  # each is known better at every step
+# How Accelerate fails on a stream that yields nothing: in one process, and in several.
+_EMPTY_STREAM = (
+    "Batch does not contain any data",
+    "Unsupported types (<class 'NoneType'>) passed to `_gpu_broadcast_one`",
+)
 
 
 class TrainmonCallback(TrainerCallback):
@@ -153,9 +158,8 @@ class TrainmonCallback(TrainerCallback):
         hosted.begin_fetch()
         try:
             batches, items = plain(*args, **kwargs)
-        except ValueError as error:
-            # This is how Accelerate reports a stream that yields nothing.
-            if not str(error).startswith("Batch does not contain any data"):
+        except (ValueError, TypeError) as error:
+            if not str(error).startswith(_EMPTY_STREAM):
                 raise
             batches, items = [], None
         hosted.end_fetch(len(batches))
@@ -203,7 +207,7 @@ class TrainmonCallback(TrainerCallback):
             tokens = tokens if state.is_world_process_zero else 0
             self._tokens_seen = state.num_input_tokens_seen
         self._do(log=log)
-        with self._guest.hosted.stepping(evaluate=evaluate):
+        with self._guest.hosted.stepping(to=state.global_step, evaluate=evaluate):
             self.recorder.step(
                 samples=self._samples, tokens=tokens, loss=self._loss, learning_rate=learning_rate
             )

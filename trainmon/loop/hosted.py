@@ -134,8 +134,12 @@ class Hosted(Passes):
         )
 
     @contextmanager
-    def stepping(self, *, evaluate: bool = False) -> Iterator[None]:
-        """Goes around the recorder's `step`. The host may hand over an evaluation of its own."""
+    def stepping(self, *, to: int, evaluate: bool = False) -> Iterator[None]:
+        """Goes around the recorder's `step`. Actions wait until it has caught up `to` the host's.
+
+        The host may hand over an evaluation of its own.
+        """
+        self._conductor.holds_back = self.step + 1 < to
         total_steps = self._run.position.total_steps
         is_last = total_steps not in (None, self._host_steps) and self.step + 1 == total_steps
         with self._wishing(evaluate=evaluate, stop=is_last):
@@ -165,6 +169,11 @@ class Hosted(Passes):
                 self._conductor.end_epoch()
             else:
                 self._conductor.stop("stop:completed")
+
+    def complete(self) -> None:
+        """The host has left its loop, as after early stopping. The last save can't wait longer."""
+        if not self.is_over:
+            self._conductor.stop("stop:completed")
 
     # Evaluating.
 
@@ -212,7 +221,10 @@ class Hosted(Passes):
 
     @property
     def is_evaluated(self) -> bool:
-        return self.is_between_steps and self._conductor.evaluator.evaluated_step == self.step
+        """Whether an evaluation of these very weights has ended."""
+        evaluator = self._conductor.evaluator
+        is_done = evaluator.evaluated_step == self.step and not evaluator.active
+        return is_done and self.is_between_steps
 
     @property
     def is_over(self) -> bool:
@@ -238,10 +250,12 @@ class Hosted(Passes):
     @contextmanager
     def _wishing(self, *, evaluate: bool, stop: bool) -> Iterator[None]:
         wanted: dict[Wish, bool] = {"evaluate": evaluate, "stop:completed": stop}
-        self._conductor.host_wishes = {wish for wish, is_wanted in wanted.items() if is_wanted}
-        if self._conductor.host_wishes:
+        conductor = self._conductor
+        conductor.host_wishes |= {wish for wish, is_wanted in wanted.items() if is_wanted}
+        if conductor.host_wishes:
             self._run.alarm.ring()
         try:
             yield
         finally:
-            self._conductor.host_wishes = frozenset()
+            if not conductor.holds_back:
+                conductor.host_wishes = frozenset()

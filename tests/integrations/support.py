@@ -1,0 +1,48 @@
+"""What the tests of both frameworks share."""
+
+import os
+import signal
+
+
+def terminate():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def warnings(status):
+    return [event.text for event in status.events if event.kind == "warning"]
+
+
+class ScriptedJob:
+    """Notes at which steps a framework acts, and calls `at[step]` in the middle of that step."""
+
+    def __init__(self, callback_type, settings):
+        """With no settings, trainmon is left out."""
+        self.callback = None if settings is None else callback_type(**{"serve": False, **settings})
+        self.clock = (settings or {}).get("clock")
+        self.at, self.at_evaluation_batch, self.statuses = {}, {}, {}
+        self.saves, self.evaluations, self.evaluation_batches = [], [], 0
+        self.resuming = {}
+
+    @property
+    def recorder(self):
+        return self.callback.recorder
+
+    def look_after(self, step):
+        """Keeps the status as it is during the next step."""
+        self.at[step + 1] = lambda: self.statuses.update({step: self.recorder.status()})
+
+    def spend(self, seconds):
+        if self.clock:
+            self.clock.advance(seconds)
+
+    def in_step(self, step):
+        self.spend(1)
+        self.at.pop(step, lambda: None)()
+
+    def in_evaluation_batch(self):
+        self.spend(10)
+        self.evaluation_batches += 1
+        self.at_evaluation_batch.pop(self.evaluation_batches, lambda: None)()
+
+    def weights(self):
+        return [p.detach().flatten().tolist() for p in self.model.parameters()]

@@ -1,0 +1,341 @@
+"""The callback for Lightning, under either of its names: `lightning` and `pytorch_lightning`.
+
+Lightning has no public way to validate during a fit, to end a validation, or to stop without
+finishing the epoch. The private parts that this takes are all in `_Loops`.
+"""
+
+import importlib
+import importlib.util
+import math
+import posixpath
+import signal
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from trainmon.core.intervals import Every
+from trainmon.integrations.guest import Guest
+from trainmon.loop.hosted import CutShortError
+from trainmon.recorder import Recorder
+
+__all__ = ["TrainmonCallback"]
+
+Method = Callable[..., Any]
+
+_PACKAGES = [
+    importlib.import_module(name)
+    for name in ("lightning.pytorch", "pytorch_lightning")
+    if importlib.util.find_spec(name.partition(".")[0])
+]
+if not _PACKAGES:
+    raise ModuleNotFoundError("Lightning is not installed: pip install 'trainmon[lightning]'")
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+else:  # each package accepts only its own kind
+    Callback = type("Callback", tuple(package.Callback for package in _PACKAGES), {})
+
+
+class TrainmonCallback(Callback):
+    """All of trainmon for a Trainer: `callbacks=[TrainmonCallback(save_every="15m")]`.
+
+    It takes the settings of `trainmon.Recorder`, except `save` and `evaluate`. Of the checkpoints
+    that it writes in one fit, the latest `keep` stay: all, with None.
+    """
+
+    def __init__(self, name: str | None = None, *, keep: int | None = 3, **settings: Any) -> None:
+        if keep is not None and (not isinstance(keep, int) or keep < 1):
+            raise ValueError(f"keep must be at least 1, or None to keep all, not {keep!r:.80}")
+        self._keep = keep
+        self._guest = Guest(
+            f"Lightning {_PACKAGES[0].__version__}",
+            {"name": name, **settings},
+            save=self._save,
+            evaluate=self._evaluate,
+        )
+        self._state: dict[str, Any] | None = None
+        self._has_trained = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy for another process starts with no run."""
+        return {"_keep": self._keep, "_guest": self._guest, "_state": None, "_has_trained": False}
+
+    @property
+    def recorder(self) -> Recorder:
+        """Of the call of `fit()` that is under way, or was the last."""
+        return self._guest.recorder
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Loader workers may start as early as configure_optimizers, and must come after this."""
+        if stage == "fit" and not trainer.fast_dev_run:
+            self._guest.arrive()
+            self._trainer, self._state, self._has_trained = trainer, None, False
+            self._written: deque[str] = deque()
+            self._loops = _Loops(self._guest, trainer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.recorder.state_dict() if self._has_trained else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._state = state_dict
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._guest.is_present:
+            self._describe()
+            self._loops.attach()
+            self._guest.wrap(trainer, "save_checkpoint", self._time_save)
+            self._losses: list[torch.Tensor] = []
+            self._samples: int | None = None
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
+        if self._guest.is_present:
+            self._guest.hosted.end_fetch(1)
+            self._loops.keep_streams_even()
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, index: int
+    ) -> None:
+        if not self._guest.is_present:
+            return
+        if (size := _batch_size(batch)) is not None:
+            self._samples = (self._samples or 0) + size
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            self._losses.append(loss.detach())
+        # Lightning counts a step for each optimizer, so one batch may bring several.
+        while self._guest.hosted.step < trainer.global_step:
+            self._step()
+
+    def on_validation_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        if self._guest.is_present:
+            self._guest.hosted.mark_evaluation_batch()
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._guest.is_present:
+            self.recorder.record(**trainer.callback_metrics)
+            self._guest.hosted.end_epoch()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._guest.is_present:
+            self.recorder.record(**trainer.callback_metrics)
+            self._guest.hosted.complete()
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._guest.is_present and not self._has_trained:  # it was complete when it resumed
+            self._describe()
+        self._guest.leave()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._guest.leave(exception)
+
+    def _describe(self) -> None:
+        trainer, hosted = self._trainer, self._guest.hosted
+        steps, epochs = (n if n > 0 else None for n in (trainer.max_steps, trainer.max_epochs))
+        hosted.plan(steps, epochs, steps_are_the_goal=False)
+        if not trainer.enable_validation:
+            hosted.refuse_evaluations("validation is off, or has no validation_step or loader")
+        self._guest.resume_at(trainer.global_step, self._state)
+        self._has_trained = True
+
+    def _step(self) -> None:
+        trainer, hosted, recorder = self._trainer, self._guest.hosted, self.recorder
+        recorder.record(**trainer.callback_metrics)
+        loss = None
+        if self._losses:  # Lightning has divided each by the accumulation factor
+            scale = trainer.accumulate_grad_batches / len(self._losses)
+            loss = sum(self._losses[1:], self._losses[0]) * scale
+        rate = trainer.optimizers[0].param_groups[0].get("lr") if trainer.optimizers else None
+        samples, self._samples, self._losses = self._samples, None, []
+        with hosted.stepping(to=trainer.global_step):
+            recorder.step(samples=samples, loss=loss, learning_rate=rate)
+        if hosted.log_is_due:
+            self._loops.log()
+
+    def _evaluate(self, step: int) -> None:
+        self._loops.validate()
+
+    def _save(self, step: int) -> None:
+        trainer = self._trainer
+        folder = getattr(trainer.checkpoint_callback, "dirpath", None)
+        folder = folder or posixpath.join(trainer.default_root_dir, "checkpoints")
+        # ckpt_path="last" takes the newest file whose name begins so, and no clean-up knows it.
+        path = posixpath.join(folder, f"last-step={trainer.global_step}.ckpt")
+        try:
+            trainer.save_checkpoint(path, weights_only=False)
+        except OSError:
+            trainer.strategy.barrier()  # the ranks that write nothing are waiting in one
+            raise
+        self._written.append(path)
+        while self._keep and len(self._written) > self._keep:
+            with suppress(OSError):  # the save itself is complete
+                trainer.strategy.remove_checkpoint(self._written.popleft())
+
+    def _time_save(
+        self, plain: Method, filepath: Any, weights_only: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        save = partial(plain, filepath, weights_only, *args, **kwargs)
+        if weights_only:  # no run can resume from it
+            with self._guest.hosted.pausing():
+                save()
+        else:
+            with self.recorder.saving() as saving:
+                saving.path = filepath
+                save()
+
+
+class _Loops:
+    """Lightning's private side."""
+
+    def __init__(self, guest: Guest, trainer: Any) -> None:
+        self._guest, self._hosted, self._trainer = guest, guest.hosted, trainer
+        self._epoch = guest.need(trainer.fit_loop, "epoch_loop")
+        self._validation = guest.need(self._epoch, "val_loop")
+        self._logs = guest.need(trainer, "_logger_connector")
+        self._is_timed = False
+        signals = guest.need(trainer, "_signal_connector")
+        guest.wrap(signals, "register_signal_handlers", self._keep_signals)
+        # Left until later, it would put trainmon's handlers back after the run has ended.
+        guest.on_leaving(guest.need(signals, "teardown"))
+
+    def attach(self) -> None:
+        """Not before training starts: the tuners run the same loops, with other callbacks."""
+        guest = self._guest
+        for owner, name in (
+            (self._logs, "_first_loop_iter"),
+            (self._logs, "should_update_logs"),
+            (self._validation, "_results"),
+            (self._epoch, "batch_progress"),
+            (self._trainer.fit_loop, "epoch_progress"),
+        ):
+            guest.need(owner, name)
+        guest.wrap(self._epoch, "on_run_start", self._begin_pass)
+        guest.wrap(self._epoch, "_should_check_val_fx", self._should_validate)
+        guest.wrap(self._epoch, "on_advance_end", self._end_batch)
+        guest.wrap(self._trainer.fit_loop, "on_advance_end", self._end_pass)
+        guest.wrap(self._validation, "run", self._time_validation)
+        # Each rank reads its own clock for this timer, so that they can deadlock.
+        if seconds := getattr(self._trainer, "_val_check_time_interval", None):
+            self._is_timed = True
+            self._hosted.evaluate_every(seconds)
+
+    def validate(self) -> None:
+        """Runs the fit's own validation loop, as `trainer.validate()` can't be nested."""
+        trainer, first_iteration = self._trainer, self._logs._first_loop_iter
+        self._hosted.host_evaluates = self._epoch._should_check_val_fx(self._fetcher)
+        trainer.validating = True
+        trainer.lightning_module.on_validation_model_zero_grad()
+        with suppress(CutShortError):
+            self._validation.run()
+        trainer.training, self._logs._first_loop_iter = True, first_iteration
+
+    def log(self) -> None:
+        if not self._logs.should_update_logs:  # or Lightning is about to
+            self._logs.log_metrics(self._logs.metrics["log"])
+
+    def keep_streams_even(self) -> None:
+        """Lightning reads one batch ahead in a stream of no length, so it knows the last."""
+        if math.isinf(self._trainer.num_training_batches) and self._trainer.world_size > 1:
+            progress = self._epoch.batch_progress
+            progress.is_last_batch = self._hosted.is_last_anywhere(progress.is_last_batch)
+
+    def _keep_signals(self, plain: Method) -> None:
+        """Lightning's SIGTERM handler starts a collective, then raises without a save."""
+        ours = {number: signal.getsignal(number) for number in self._hosted.signals}
+        plain()
+        for number, handler in ours.items():
+            signal.signal(number, handler)
+
+    def _begin_pass(self, plain: Method, fetcher: Any) -> None:
+        """on_train_epoch_start would not do: a resume in mid-epoch leaves it out."""
+        trainer, hosted, self._fetcher = self._trainer, self._hosted, fetcher
+        batches, accumulation = trainer.num_training_batches, trainer.accumulate_grad_batches
+        hosted.begin_pass(
+            None if math.isinf(batches) else batches,
+            epoch=trainer.current_epoch,
+            batches=self._epoch.batch_progress.current.ready,
+            accumulation=accumulation if trainer.lightning_module.automatic_optimization else None,
+        )
+        if hosted.is_over:
+            raise StopIteration
+        hosted.expect(saves=self._own_saves(), evaluations=self._own_validations())
+        hosted.begin_fetch()
+        plain(fetcher)
+
+    def _should_validate(self, plain: Method, fetcher: Any) -> bool:
+        return not (self._is_timed or self._hosted.is_evaluated) and bool(plain(fetcher))
+
+    def _end_batch(self, plain: Method, *args: Any) -> None:
+        hosted, trainer = self._hosted, self._trainer
+        if not hosted.is_over:
+            hosted.host_evaluates = True
+            try:
+                plain(*args)
+            except CutShortError:
+                trainer.training, self._logs._first_loop_iter = True, False
+                hosted.stop_if_urgent()
+        if hosted.is_over:
+            # Both loops end on this. `should_stop` would yield to min_epochs, validate first, and
+            # have ModelCheckpoint store the epoch as finished.
+            raise StopIteration
+        hosted.begin_fetch()
+
+    def _end_pass(self, plain: Method) -> None:
+        hosted, trainer = self._hosted, self._trainer
+        at_max_steps = 0 <= trainer.max_steps <= trainer.global_step
+        if not hosted.is_over:
+            hosted.end_pass(broke_off=trainer.should_stop or at_max_steps)
+        if not hosted.is_over:
+            plain()
+        elif trainer.is_last_batch:
+            # Or a checkpoint made from here on would resume with one batch too many.
+            trainer.fit_loop.epoch_progress.increment_processed()
+            trainer.fit_loop.epoch_progress.increment_completed()
+            self._epoch.batch_progress.reset_on_run()
+        if hosted.is_over and not (at_max_steps or trainer.current_epoch == trainer.max_epochs):
+            raise StopIteration
+
+    def _time_validation(self, plain: Method) -> None:
+        trainer = self._trainer
+        modes = {module: module.training for module in trainer.lightning_module.modules()}
+
+        def validate() -> None:
+            plain()
+            self._guest.recorder.record(**trainer.callback_metrics)
+
+        if not self._hosted.evaluate(validate):
+            self._validation._results.reset()
+            for module, mode in modes.items():
+                module.training = mode
+            raise CutShortError
+
+    def _own_validations(self) -> Every:
+        trainer = self._trainer
+        if self._is_timed or not trainer.enable_validation:
+            return Every()
+        if trainer.val_check_batch in (trainer.num_training_batches, math.inf):
+            return Every(epochs=(trainer.check_val_every_n_epoch or 1,))
+        return Every(steps=(math.ceil(trainer.val_check_batch / trainer.accumulate_grad_batches),))
+
+    def _own_saves(self) -> Every:
+        """Those that depend on a score are left to the forecast, which may find their rhythm."""
+        steps, epochs = [], []
+        for saver in self._trainer.checkpoint_callbacks:
+            saves_all = getattr(saver, "monitor", "") is None and saver.save_top_k
+            if (saves_all or getattr(saver, "save_last", False)) and not saver.save_weights_only:
+                steps.append(getattr(saver, "_every_n_train_steps", 0))
+                epochs.append(saver.every_n_epochs)
+        return Every(steps=tuple(filter(None, steps)), epochs=tuple(filter(None, epochs)))
+
+
+def _batch_size(batch: object) -> int | None:
+    """The length of the first tensor in it."""
+    if isinstance(batch, torch.Tensor):
+        return len(batch) if batch.ndim else None
+    if isinstance(batch, Mapping | list | tuple):
+        parts = batch.values() if isinstance(batch, Mapping) else batch
+        return next((size for size in map(_batch_size, parts) if size is not None), None)
+    return None
