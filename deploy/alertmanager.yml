@@ -8,6 +8,7 @@ route:
   receiver: notify
   group_by: [run, alertname]
   group_wait: 5s
+  group_interval: 30s
   repeat_interval: 12h
   routes:
     - matchers: [severity = critical]

@@ -25,6 +25,12 @@ from tests.support import eventually, free_port, program
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("live-stack")]
 
 NEEDS_A_GPU = {"GPU memory"}
+ALL_IS_KNOWN = """
+    count_over_time(trainmon_last_evaluation_duration_seconds{run="demo"}[1m]) > 3
+    and trainmon_last_checkpoint_duration_seconds and trainmon_eta_seconds
+    and trainmon_slowest_rank_lag_seconds and trainmon_stalled == 0
+    and on () count(trainmon_global_step{run="gpu"}) == 2
+"""
 
 
 @dataclass
@@ -61,16 +67,14 @@ def stack(tmp_path_factory):
         stack.enter_context(restarted_gpu_run(folder))
         ranks = stack.enter_context(resumed_demo(folder))
 
-        def has_trained_for_a_while():
-            time.sleep(1)
-            return prometheus.query(
-                'count_over_time(trainmon_last_evaluation_duration_seconds{run="demo"}[1m]) > 3 '
-                "and trainmon_last_checkpoint_duration_seconds and trainmon_eta_seconds "
-                "and trainmon_slowest_rank_lag_seconds and trainmon_stalled == 0"
-            )
+        def healthy_moment():
+            moment = time.time()
+            time.sleep(1.5)  # until the scrapes that were under way have ended
+            return prometheus.api("query", query=ALL_IS_KNOWN, time=moment)["result"] and moment
 
-        healthy_at = eventually(has_trained_for_a_while, 150)[0]["value"][0]
+        healthy_at = eventually(healthy_moment, 150)
         [rank_1] = [rank for rank in ranks.children() if rank.environ().get("RANK") == "1"]
+        paged.clear()  # on an overloaded machine, even the start-up may have stalled
         rank_1.suspend()
         eventually(lambda: paged, 120)
         with httpx.Client(base_url=f"{prometheus.url}/api/v1", timeout=30) as client:
@@ -101,7 +105,7 @@ def webhook():
 def alertmanager(folder, hook):
     config, address = read_yaml("deploy/alertmanager.yml"), f"127.0.0.1:{free_port()}"
     [page] = [receiver for receiver in config["receivers"] if receiver["name"] == "page"]
-    page["webhook_configs"] = [{"url": hook}]
+    page["webhook_configs"] = [{"url": hook, "send_resolved": False}]
     (folder / "alertmanager.yml").write_text(json.dumps(config))
     command = [program("prometheus-alertmanager"), "--config.file=alertmanager.yml"]
     command += ["--storage.path=silences", f"--web.listen-address={address}"]
@@ -211,11 +215,9 @@ def test_the_fleet_has_one_row_for_each_run(stack):
 
 def test_a_run_is_one_line_while_its_old_process_still_has_series(stack):
     def shown(title, letter="A"):
-        return stack.series(targets("run")[title, letter], "gpu")
+        return stack.series(targets("run")[title, letter] | {"instant": True}, "gpu")
 
-    assert stack.prometheus.value('count(trainmon_global_step{run="gpu"})') == 2
     for key in targets("run"):
         assert all(not {"instance", "job"} & labels.keys() for labels, _ in shown(*key)), key
-    [(_, steps)] = shown("Step")
-    assert steps[-1] == FULL.step
+    assert shown("Step") == [({"run": "gpu"}, [FULL.step])]
     assert shown("Phase") == [({"run": "gpu", "state": "compute"}, [1])]
