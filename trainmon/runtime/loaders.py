@@ -1,7 +1,7 @@
 """What can be told about a user's loader, without importing torch or reading from it."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -12,6 +12,14 @@ def declared_length(loader: Any) -> int | None:
         return len(loader)
     except (TypeError, NotImplementedError, OverflowError):  # a DataLoader on an unsized dataset
         return None
+
+
+def batch_size(batch: Any) -> int | None:
+    """The length of the first tensor or array in it."""
+    if isinstance(batch, Mapping | list | tuple):
+        parts = batch.values() if isinstance(batch, Mapping) else batch
+        return next((size for size in map(batch_size, parts) if size is not None), None)
+    return len(batch) if getattr(batch, "ndim", 0) else None
 
 
 def is_map_style(loader: object) -> bool:
