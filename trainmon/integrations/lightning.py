@@ -21,6 +21,7 @@ from trainmon.core.intervals import Every
 from trainmon.integrations.guest import Guest
 from trainmon.loop.hosted import CutShortError
 from trainmon.recorder import Recorder
+from trainmon.runtime import loaders
 
 __all__ = ["TrainmonCallback"]
 
@@ -93,15 +94,14 @@ class TrainmonCallback(Callback):
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
         if self._guest.is_present:
-            self._guest.hosted.end_fetch(1)
-            self._loops.keep_streams_even()
+            self._loops.take_batch()
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, index: int
     ) -> None:
         if not self._guest.is_present:
             return
-        if (size := _batch_size(batch)) is not None:
+        if (size := loaders.batch_size(batch)) is not None:
             self._samples = (self._samples or 0) + size
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
@@ -195,7 +195,7 @@ class _Loops:
         self._epoch = guest.need(trainer.fit_loop, "epoch_loop")
         self._validation = guest.need(self._epoch, "val_loop")
         self._logs = guest.need(trainer, "_logger_connector")
-        self._is_timed = False
+        self._is_timed = self._is_fetching = self._may_be_uneven = False
         signals = guest.need(trainer, "_signal_connector")
         guest.wrap(signals, "register_signal_handlers", self._keep_signals)
         # Left until later, it would put trainmon's handlers back after the run has ended.
@@ -213,6 +213,7 @@ class _Loops:
         ):
             guest.need(owner, name)
         guest.wrap(self._epoch, "on_run_start", self._begin_pass)
+        guest.wrap(self._epoch, "advance", self._fetch_and_train)
         guest.wrap(self._epoch, "_should_check_val_fx", self._should_validate)
         guest.wrap(self._epoch, "on_advance_end", self._end_batch)
         guest.wrap(self._trainer.fit_loop, "on_advance_end", self._end_pass)
@@ -236,11 +237,16 @@ class _Loops:
         if not self._logs.should_update_logs:  # or Lightning is about to
             self._logs.log_metrics(self._logs.metrics["log"])
 
-    def keep_streams_even(self) -> None:
-        """Lightning reads one batch ahead in a stream of no length, so it knows the last."""
-        if math.isinf(self._trainer.num_training_batches) and self._trainer.world_size > 1:
-            progress = self._epoch.batch_progress
-            progress.is_last_batch = self._hosted.is_last_anywhere(progress.is_last_batch)
+    def take_batch(self) -> None:
+        self._is_fetching, progress = False, self._epoch.batch_progress
+        if self._may_be_uneven:
+            left = self._hosted.fewest_batches_left(1 if progress.is_last_batch else 2)
+            if not left:
+                progress.total.ready -= 1
+                progress.current.ready -= 1
+                raise StopIteration
+            progress.is_last_batch = left == 1  # on which every rank has to step
+        self._hosted.end_fetch(1)
 
     def _keep_signals(self, plain: Method) -> None:
         """Lightning's SIGTERM handler starts a collective, then raises without a save."""
@@ -259,11 +265,23 @@ class _Loops:
             batches=self._epoch.batch_progress.current.ready,
             accumulation=accumulation if trainer.lightning_module.automatic_optimization else None,
         )
-        if hosted.is_over:
+        if hosted.is_over:  # the callback's own plan was met before the resume
             raise StopIteration
         hosted.expect(saves=self._own_saves(), evaluations=self._own_validations())
-        hosted.begin_fetch()
+        is_stream = math.isinf(batches) or not loaders.is_map_style(trainer.train_dataloader)
+        self._may_be_uneven = is_stream and trainer.world_size > 1
         plain(fetcher)
+
+    def _fetch_and_train(self, plain: Method, fetcher: Any) -> None:
+        self._is_fetching = True
+        self._hosted.begin_fetch()
+        try:
+            plain(fetcher)
+        except StopIteration:
+            if self._is_fetching and self._may_be_uneven:
+                self._hosted.fewest_batches_left(0)
+            raise
+        self._hosted.end_fetch(0)  # no hook has seen a batch that was None
 
     def _should_validate(self, plain: Method, fetcher: Any) -> bool:
         return not (self._is_timed or self._hosted.is_evaluated) and bool(plain(fetcher))
@@ -281,7 +299,6 @@ class _Loops:
             # Both loops end on this. `should_stop` would yield to min_epochs, validate first, and
             # have ModelCheckpoint store the epoch as finished.
             raise StopIteration
-        hosted.begin_fetch()
 
     def _end_pass(self, plain: Method) -> None:
         hosted, trainer = self._hosted, self._trainer
@@ -329,13 +346,3 @@ class _Loops:
                 steps.append(getattr(saver, "_every_n_train_steps", 0))
                 epochs.append(saver.every_n_epochs)
         return Every(steps=tuple(filter(None, steps)), epochs=tuple(filter(None, epochs)))
-
-
-def _batch_size(batch: object) -> int | None:
-    """The length of the first tensor in it."""
-    if isinstance(batch, torch.Tensor):
-        return len(batch) if batch.ndim else None
-    if isinstance(batch, Mapping | list | tuple):
-        parts = batch.values() if isinstance(batch, Mapping) else batch
-        return next((size for size in map(_batch_size, parts) if size is not None), None)
-    return None

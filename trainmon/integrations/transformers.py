@@ -16,12 +16,12 @@ from typing import Any
 import transformers
 from transformers import Trainer, TrainerCallback
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 
 from trainmon.core.intervals import Every, parse_duration
 from trainmon.integrations.guest import Guest
 from trainmon.recorder import Recorder
+from trainmon.runtime.loaders import batch_size
 
 __all__ = ["TrainmonCallback"]
 
@@ -163,7 +163,7 @@ class TrainmonCallback(TrainerCallback):
                 raise
             batches, items = [], None
         hosted.end_fetch(len(batches))
-        sizes = [size for batch in batches if (size := find_batch_size(batch)) is not None]
+        sizes = [size for size in map(batch_size, batches) if size is not None]
         self._loss, self._samples = None, sum(sizes) if sizes else None
         if self._unread:
             self._unread -= len(batches)

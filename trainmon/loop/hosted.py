@@ -115,15 +115,17 @@ class Hosted(Passes):
         run.position.batches += batches
         self._fetched += batches
 
-    def is_last_anywhere(self, is_last_batch: bool) -> bool:
-        """For streams that may be uneven: a pass ends on every rank where it does on the first."""
+    def fewest_batches_left(self, left: int) -> int:
+        """For streams that may be uneven, so that a pass ends on all ranks where it ends on one.
+
+        A rank can only tell 0, 1 (the batch that it has fetched is the last) or 2 (there is more).
+        """
         ranks = self._run.ranks
-        short, others_have_more = ranks.maximum(
-            "fetch a batch", [ranks.rank + 1, 0] if is_last_batch else [0, 1]
-        )
-        if short and others_have_more:
-            self._short_rank = short - 1
-        return bool(short)
+        most, lowest = ranks.maximum("fetch a batch", [left, -(left * ranks.size + ranks.rank)])
+        fewest, rank = divmod(-lowest, ranks.size)
+        if fewest < most:
+            self._short_rank = rank
+        return fewest
 
     def warn_of_unread_batches(self) -> None:
         run = self._run

@@ -1,0 +1,170 @@
+"""One of two DDP ranks. It plays every scenario, so that the frameworks are imported only once.
+
+Usage: python -m tests.integrations.ranks FOLDER, with the variables that torchrun would set.
+"""
+
+import gc
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import torch.distributed as dist
+
+from tests.integrations import lightning_support as pl
+from tests.integrations import trainer_support as hf
+from tests.integrations.support import terminate, warnings
+from tests.support import FakeClock
+
+RANK = int(os.environ["RANK"])
+LONG = 100_000  # steps that no scenario reaches: ranks take a moment to agree
+
+
+def trainer_job(folder, settings, *, accumulation=1, workers=0, validate_every=None, **args):
+    if validate_every:
+        args.update(eval_strategy="steps", eval_steps=validate_every)
+    return hf.Job(
+        folder,
+        settings,
+        gradient_accumulation_steps=accumulation,
+        dataloader_num_workers=workers,
+        ddp_backend="gloo",
+        **args,
+    )
+
+
+def lightning_job(folder, settings, *, accumulation=1, validate_every=None, **args):
+    if validate_every:
+        args.update(val_check_interval=validate_every)
+    return pl.Job(
+        folder, settings, accumulate_grad_batches=accumulation, strategy="ddp", devices=2, **args
+    )
+
+
+def skewed_clock():
+    """Rank 1's runs three times as fast."""
+    clock = FakeClock()
+    clock.advance = lambda seconds: FakeClock.advance(clock, seconds * (1 + 2 * RANK))
+    return clock
+
+
+def signal_the_group():
+    """To this rank and its loader workers, from outside, as Slurm and torchrun do."""
+    sender = f"import os; os.killpg({os.getpid()}, {signal.SIGTERM:d})"
+    subprocess.run([sys.executable, "-S", "-c", sender], start_new_session=True, check=True)
+
+
+def skewed_timers(make_job, folder):
+    settings = {"clock": skewed_clock(), "save_every": "25s", "eval_every": "40s"}
+    return make_job(folder, settings, accumulation=2, evaluation=2, max_steps=24)
+
+
+def signal_to_one_rank_with_workers(make_job, folder):
+    job = make_job(folder, {}, accumulation=2, workers=2, max_steps=LONG)
+    if RANK == 1:
+        job.at[2] = signal_the_group
+    return job
+
+
+def resume(make_job, folder):
+    folder = folder.with_name("signal_to_one_rank_with_workers")
+    job = make_job(folder, {}, accumulation=2, max_steps=LONG)
+    [step] = job.checkpoints()
+    if RANK == 0:
+        job.at[step + 1] = job.recorder.request_stop
+    job.resume_from(step)
+    return job
+
+
+def signal_in_an_evaluation(make_job, folder):
+    job = make_job(folder, {}, evaluation=20_000, validate_every=3, max_steps=LONG)
+    if RANK == 1:
+        job.at_evaluation_batch[2] = terminate
+    return job
+
+
+def counts(make_job, folder):
+    tokens = {"include_num_input_tokens_seen": "all"} if make_job is trainer_job else {}
+    return make_job(folder, {}, accumulation=2, max_steps=6, **tokens)
+
+
+def stream_that_runs_out(make_job, folder):
+    if make_job is trainer_job:  # rank 0 reads for both
+        return make_job(
+            folder, {}, data=hf.Stream(iter(hf.examples(14))), accumulation=2, max_steps=50
+        )
+    data = pl.Stream(iter(pl.rows(10 if RANK == 0 else 7)))
+    return make_job(folder, {}, data=data, accumulation=2, max_steps=50)
+
+
+def uneven_streams_that_overstate_their_length(make_job, folder):
+    data = pl.SizedStream(7 if RANK == 0 else 5, declares=10)
+    return make_job(folder, {}, data=data, max_epochs=2)
+
+
+def save_that_fails_on_rank_0(make_job, folder):
+    job = make_job(folder, {"save_every": "2 steps"}, max_steps=4)
+    if RANK == 0:
+        job.block_save(2)
+    return job
+
+
+def own_validation_timer(make_job, folder):
+    settings = {"clock": skewed_clock()}
+    return make_job(folder, settings, evaluation=2, validate_every={"seconds": 20}, max_steps=24)
+
+
+def play(scenario, make_job, folder):
+    job = scenario(make_job, folder / scenario.__name__)
+    status = job.train()
+    dist.barrier()
+    return {
+        "step": status.step,
+        "stop_reason": status.stop_reason,
+        "saves": job.saves,
+        "evaluations": job.evaluations,
+        "evaluation_batches": job.evaluation_batches,
+        "checkpoints": job.checkpoints(),
+        "weights": job.weights(),
+        "own": {
+            "run_id": status.run_id,
+            "restarts": status.restarts,
+            "samples": status.samples,
+            "tokens": status.tokens,
+            "scalars": list(status.scalars),
+            "failures": status.counters.checkpoint_failures,
+            "warnings": warnings(status),
+        },
+    }
+
+
+def main(folder):
+    gc.freeze()
+    dist.init_process_group("gloo")
+    shared = [
+        skewed_timers,
+        signal_to_one_rank_with_workers,
+        resume,
+        signal_in_an_evaluation,
+        counts,
+        stream_that_runs_out,
+        save_that_fails_on_rank_0,
+    ]
+    of_lightning = [own_validation_timer, uneven_streams_that_overstate_their_length]
+    results = {
+        name: {s.__name__: play(s, make_job, folder / name) for s in scenarios}
+        for name, make_job, scenarios in (
+            ("transformers", trainer_job, shared),
+            ("lightning", lightning_job, [*shared, *of_lightning]),
+        )
+    }
+    gc.collect()
+    results["workers_left"] = len(psutil.Process().children())
+    (folder / f"rank-{RANK}.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
