@@ -15,9 +15,10 @@ from tests.support import ROOT, eventually, free_port, program
 class Prometheus:
     def __init__(self, url):
         self.url = url
+        self.client = httpx.Client(base_url=f"{url}/api/v1/", timeout=30)
 
     def api(self, route, **parameters):
-        response = httpx.get(f"{self.url}/api/v1/{route}", params=parameters, timeout=30)
+        response = self.client.get(route, params=parameters)
         assert response.is_success, response.text
         return response.json()["data"]
 
@@ -51,7 +52,9 @@ def running_prometheus(config):
 
             try:
                 eventually(ready)
-                yield Prometheus(f"http://{address}")
+                server = Prometheus(f"http://{address}")
+                with server.client:
+                    yield server
             finally:
                 process.kill()
 

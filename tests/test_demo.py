@@ -59,6 +59,9 @@ def test_prometheus_watches_the_demo_while_http_saves_and_stops_it(prometheus, r
         stopped = httpx.post(f"{url}/stop?wait=60", **options).json()
         assert demo.wait(60) == 0
     assert steps_in(latest("trainmon-demo")) == stopped["step"]
+    ending = 'max_over_time(trainmon_stop_reason{trainmon_stop_reason="requested"}[5m])'
+    eventually(lambda: prometheus.value(ending) == 1)
+    assert list((run_dir / "targets").iterdir()) == []
 
     command("demo", "--steps", stopped["step"] + 3)
     assert (status()["step"], status()["counters"]["steps"]) == (stopped["step"] + 3, 3)

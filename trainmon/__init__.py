@@ -1,10 +1,10 @@
 """Save, evaluate and log a training loop by wall time, and watch it over HTTP."""
 
 import importlib
-from typing import TYPE_CHECKING
 
 from trainmon.version import __version__
 
+TYPE_CHECKING = False  # importing `typing` would be most of the cost of importing trainmon
 if TYPE_CHECKING:
     from trainmon.core.status import Status
     from trainmon.core.wishes import Due

@@ -232,7 +232,7 @@ def test_the_announced_commands_run_as_printed(train, monkeypatch, tmp_path, cap
     (announcement,) = (line for line in caplog.messages if "To save a checkpoint" in line)
     assert run.recorder.token not in announcement
     shell = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    for command in announcement.splitlines()[1:]:
+    for command in announcement.splitlines()[2:]:
         subprocess.run(["sh", "-c", command], env=shell, check=True)
     assert len(run.saved) == 2
 

@@ -37,7 +37,7 @@ def test_the_monitor_reaches_the_run_often_enough_to_see_a_preemption(settings):
     assert MONITOR["selector"]["matchLabels"].items() <= POD["metadata"]["labels"].items()
     assert CONTAINER["ports"] == [{"name": endpoint["port"], "containerPort": settings.port}]
     assert settings.host == "0.0.0.0"
-    assert parse_duration(endpoint["interval"]) <= services._HURRIED_LINGER_SECONDS
+    assert parse_duration(endpoint["interval"]) <= services.HURRIED_LINGER_SECONDS
 
 
 def test_of_all_endings_only_run_me_again_is_excused():

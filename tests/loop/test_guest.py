@@ -45,10 +45,10 @@ def fit(rec=None, during=lambda: None):
 
 
 def kill_the_server(rec, patch, run_dir):
-    def crash(self, counter):
+    def crash(self, timeout):
         raise MemoryError
 
-    patch.setattr("uvicorn.Server.on_tick", crash)
+    patch.setattr("trainmon.server.pacing.PacedSelector.select", crash)
     eventually(lambda: "trainmon-server" not in [t.name for t in threading.enumerate()])
 
 
@@ -223,7 +223,7 @@ with trainmon.Recorder("killed", serve=False) as rec:
         if step == 10:
             pathlib.Path({str(tmp_path / "state")!r}).write_text(json.dumps(rec.state_dict()))
     journals = pathlib.Path({str(run_dir)!r}).glob
-    while not any(json.loads(p.read_text())["step"] == 30 for p in journals("journals/*.json")):
+    while not any('"step": 30' in p.read_text() for p in journals("journals/*.json")):
         time.sleep(0.05)
     os.kill(os.getpid(), 9)
 """)

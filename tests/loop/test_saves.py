@@ -42,6 +42,25 @@ def test_a_failed_last_save_raises(recorder, train, plan, background):
     assert (rec.exit_code, rec.status().counters.checkpoint_failures) == (1, 1)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("how", ["save", "async_save"])
+def test_a_failure_of_torch_distributed_checkpoint_is_a_failed_save(recorder, train, tmp_path, how):
+    import torch.distributed.checkpoint as dcp
+
+    (tmp_path / "1").write_text("in the way")
+
+    def save(step):
+        return getattr(dcp, how)({"recorder": rec}, checkpoint_id=tmp_path / str(step))
+
+    with recorder(save=save) as rec:
+        rec.request_checkpoint()
+        train(rec, 2)
+    assert (rec.status().counters.checkpoint_failures, rec.status().unsaved_steps) == (1, 0)
+    fresh = recorder()
+    dcp.load({"recorder": fresh}, checkpoint_id=tmp_path / "2")
+    assert fresh.status().step == 2
+
+
 def test_a_failure_in_the_loops_own_save_is_its_to_catch(recorder, train):
     with recorder() as rec:
         train(rec, 1)

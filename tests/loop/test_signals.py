@@ -109,6 +109,20 @@ def test_an_earlier_handler_runs_once_after_the_save_and_is_restored(recorder, t
         signal.signal(signal.SIGUSR1, before)
 
 
+def test_a_loop_that_ignores_the_stop_does_not_outlive_the_signal(recorder, train, action):
+    save = action()
+
+    def script():
+        with recorder(save=save) as rec:
+            signal.raise_signal(signal.SIGTERM)
+            for _ in range(100):
+                train(rec, 1)
+
+    with pytest.raises(RuntimeError, match=r"if rec\.due\.stop: break"):
+        script()
+    assert save.steps == [1]
+
+
 def test_the_signals_can_be_chosen(recorder, train):
     before = signal.getsignal(signal.SIGTERM)
     with recorder(signals=[signal.SIGUSR2]) as rec:

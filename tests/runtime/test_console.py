@@ -107,9 +107,11 @@ def test_the_announcement_offers_curl_only_with_a_server(monkeypatch):
         out.announce("my run", None, None)
         out.announce("gpt", URL, None)
     assert stderr.getvalue().splitlines() == [
-        "trainmon: my run is running. To save a checkpoint now:",
+        "trainmon: my run is running",
+        "To save a checkpoint now:",
         "  trainmon checkpoint 'my run'",
-        f"trainmon: gpt is running at {URL}. To save a checkpoint now:",
+        f"trainmon: gpt is running at {URL}",
+        "To save a checkpoint now:",
         "  trainmon checkpoint gpt",
         f"  curl -sS --noproxy '*' -X POST '{URL}/checkpoint?wait=60'",
     ]

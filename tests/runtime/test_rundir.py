@@ -86,6 +86,9 @@ def test_the_end_leaves_a_summary_and_no_way_in(run_dir, reason, outcome, code):
     assert summary["last_checkpoint"]["path"] == "/ckpt"
     assert PublishedRun.at(folder.path).read("status.json")["status"]["phase"] == "ended"
     assert not folder.token_path.exists()
+    RunDirectory().prune()
+    assert len(list((run_dir / "targets").iterdir())) == 1  # Prometheus has yet to see the end
+    folder.withdraw_target()
     assert list((run_dir / "targets").iterdir()) == []
 
 

@@ -66,6 +66,12 @@ def test_a_wildcard_gets_an_address_that_works_from_here(wildcard, host):
     assert thread._url(wildcard, 9) == f"http://{host}:9"
 
 
+def test_only_a_wildcard_is_published_under_the_hosts_name(monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "localhost")
+    assert thread._public_url("0.0.0.0", 9) == "http://localhost:9"
+    assert thread._public_url("127.0.0.1", 9) == "http://127.0.0.1:9"
+
+
 def test_a_bind_that_fails_raises(run, monkeypatch):
     def forbidden(*args, **kwargs):
         raise PermissionError("not on this node")

@@ -97,8 +97,8 @@ class Forecast:
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"pace": self._pace.learned()._asdict()}
         for kind, pauses in self._pauses.items():
-            if cost := pauses.cost():
-                state[kind] = {"seconds": cost.seconds, "steps": list(pauses.steps)}
+            cost = pauses.cost()
+            state[kind] = {"seconds": cost.seconds if cost else None, "steps": list(pauses.steps)}
         return state
 
     def load_state_dict(self, state: object) -> None:
@@ -167,6 +167,8 @@ def _read_pace(state: object) -> Earlier:
 
 def _read_pauses(state: object) -> Pauses:
     match state:
+        case {"seconds": None, "steps": []}:
+            return Pauses()
         case {"seconds": seconds, "steps": [*steps]} if len(steps) <= REMEMBERED:
             return Pauses(map(_read_step, steps), _read_seconds(seconds))
     raise ValueError(f"the ETA's pauses need seconds and at most {REMEMBERED} steps")

@@ -18,11 +18,12 @@ class Tally:
     def __init__(self, window: int) -> None:
         self.total: int | None = None
         self.window: deque[int | None] = deque(maxlen=window)
+        self._size = window
 
     def extend(self, counts: list[int | None]) -> None:
-        self.window.extend(counts)
-        if counts.count(None) < len(counts):
-            self.add(sum(filter(None, counts)))
+        self.window.extend(counts[-self._size :])
+        if (count := sum(filter(None, counts))) or counts[-1] == 0:
+            self.add(count)
 
     def add(self, count: int) -> None:
         self.total = (self.total or 0) + count
@@ -42,6 +43,7 @@ class Steps:
         self.recent_longest_seconds: float | None = None
         self._recent: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._window: deque[float] = deque(maxlen=window)
+        self._size = window
         self._buckets = [0] * len(_BOUNDS)
 
     def fold(self) -> list[float]:
@@ -53,12 +55,14 @@ class Steps:
         durations = rows[0::3]
         self.samples.extend(rows[1::3])
         self.tokens.extend(rows[2::3])
-        self._window.extend(durations)
-        self._fill_buckets(sorted(durations))
+        self._window.extend(durations[-self._size :])
+        ordered = sorted(durations)
+        self._fill_buckets(ordered)
         if usual := durations if self.count else durations[1:]:
             self._recent.extend(usual[-_RECENT_STEPS:])
             self.recent_longest_seconds = max(self._recent)
-            self.longest_seconds = max(self.longest_seconds or 0.0, max(usual))
+            longest = ordered[-1] if self.count else max(usual)
+            self.longest_seconds = max(self.longest_seconds or 0.0, longest)
         self.count += len(durations)
         self.seconds += sum(durations)
         return durations

@@ -1,6 +1,7 @@
 """What happens between two steps: log, evaluate, save and stop, in that order."""
 
 import logging
+import math
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -18,6 +19,7 @@ from trainmon.runtime.ranks import Ranks, RanksLostError, world_size
 logger = logging.getLogger("trainmon")
 
 NOTHING_DUE = Due()
+IGNORED_SIGNAL_SECONDS = 10.0
 
 
 class Conductor:
@@ -40,6 +42,7 @@ class Conductor:
         self._log_offered = False
         self._epoch_evaluation_offered = False
         self._ends_with_save = True
+        self._signal_answered_at = math.inf
         run.ranks = Ranks(self.triggers.wishes)
 
     @property
@@ -170,6 +173,8 @@ class Conductor:
             self.saver.save(save_trigger(wishes) or "final", last=True, stops=stops)
         else:
             run.requests.finish(stops)
+        if "stop:signal" in wishes:
+            self._signal_answered_at = min(self._signal_answered_at, run.clock())
 
     def _evaluate(self, wishes: Wishes) -> Wishes:
         """Returns the reasons to stop that came up meanwhile."""
@@ -234,9 +239,16 @@ class Conductor:
         if run.steps_here == 1 and run.settings.distributed and world_size() > run.ranks.size:
             raise RuntimeError("call init_process_group() before entering the Recorder's `with`")
         if run.stop_reason:
-            run.warn(
-                f"training goes on after a stop ({run.stop_reason}): leave the loop with "
-                "`if rec.due.stop: break`, or draw batches from rec.batches()",
-                once="ignored stop",
-            )
+            self._object_to_ignored_stop()
         self.triggers.warn_if_grace_is_short()
+
+    def _object_to_ignored_stop(self) -> None:
+        run = self._run
+        advice = (
+            f"training goes on after a stop ({run.stop_reason}): leave the loop with "
+            "`if rec.due.stop: break`, or draw batches from rec.batches()"
+        )
+        # Without trainmon the signal would have ended the process, so it must not be lost.
+        if run.clock() > self._signal_answered_at + IGNORED_SIGNAL_SECONDS:
+            raise RuntimeError(advice)
+        run.warn(advice, once="ignored stop")

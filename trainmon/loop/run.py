@@ -66,7 +66,7 @@ class Run:
         self.timeline = Timeline(origin=clock() - age_seconds)
         self.position = Position(settings.total_steps, settings.total_epochs)
         self.steps = Steps(settings.window)
-        self.scalars = Scalars(self._warn_of_dropped_scalar)
+        self.scalars = Scalars(self._warn_of_dropped_scalar, self.alarm.ring)
         self.sample_counts, self.token_counts = Counts("samples"), Counts("tokens")
         self.forecast = Forecast()
         self.schedule = Schedule(settings.save_every, settings.eval_every, settings.log_every)

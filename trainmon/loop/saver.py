@@ -1,11 +1,11 @@
 """Sees each save through, from being due to being complete on every rank."""
 
-import concurrent.futures
 import logging
 import math
 import os
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, TimeoutError
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +18,8 @@ from trainmon.runtime.ranks import RanksLostError
 
 logger = logging.getLogger("trainmon")
 
+# All else is a failed save: torch.distributed.checkpoint's errors are not Exceptions.
+_INTERRUPTS = (KeyboardInterrupt, SystemExit, GeneratorExit)
 _CHECK_SECONDS = 1.0
 _WAIT_AFTER_ERROR_SECONDS = 60.0
 _IGNORED = (
@@ -109,7 +111,9 @@ class Saver:
                 self._begin(save)
                 try:
                     yield save.handle
-                except Exception as error:
+                except _INTERRUPTS:
+                    raise
+                except BaseException as error:
                     save.error = error
                 self._watch(save)
                 self._settle()
@@ -142,8 +146,8 @@ class Saver:
         if save := self._in_flight:
             with self._run.pausing("save"):
                 if save.handle.future:
-                    with suppress(Exception, concurrent.futures.CancelledError):
-                        save.handle.future.result()
+                    with suppress(CancelledError):
+                        save.handle.future.exception()
                     self._collect(save)
                 self._settle()
         self._raise_if_last_failed()
@@ -151,8 +155,8 @@ class Saver:
     def wait_after_error(self) -> None:
         """A save that is under way may yet keep the work. No rank can wait for another now."""
         if (save := self._in_flight) and self._run.ranks.size == 1:
-            with self._run.pausing("save"), suppress(Exception, concurrent.futures.CancelledError):
-                save.handle.future.result(_WAIT_AFTER_ERROR_SECONDS)
+            with self._run.pausing("save"), suppress(CancelledError, TimeoutError):
+                save.handle.future.exception(_WAIT_AFTER_ERROR_SECONDS)
                 self._collect(save)
 
     def withdraw_offer(self) -> None:
@@ -178,7 +182,9 @@ class Saver:
                     handle.path = result
                 elif _future(result):
                     handle.future = result
-        except Exception as error:
+        except _INTERRUPTS:
+            raise
+        except BaseException as error:
             # Ranks stuck in the callback of a save that failed here can only be freed by ending.
             stranded = isinstance(error, RanksLostError) and save.error is not error
             if save.last or stranded:
@@ -212,7 +218,7 @@ class Saver:
                 result = save.handle.future.result()
                 if isinstance(result, str | os.PathLike):
                     save.handle.path = result
-            except (Exception, concurrent.futures.CancelledError) as error:
+            except BaseException as error:  # it is done, so this is its own
                 save.error = error
             save.ended = run.clock()
         if run.ranks.size == 1:
@@ -286,4 +292,4 @@ class Saver:
 def _future(result: object) -> Any:
     """The future in what a save returned, which `async_save` may wrap in a response."""
     future = getattr(result, "upload_completion", result)
-    return future if hasattr(future, "add_done_callback") and hasattr(future, "result") else None
+    return future if hasattr(future, "add_done_callback") and hasattr(future, "exception") else None

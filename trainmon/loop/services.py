@@ -2,11 +2,13 @@
 
 import errno
 import logging
+import math
 import os
 import secrets
 import socket
 import threading
 import time
+import weakref
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -32,7 +34,7 @@ logger = logging.getLogger("trainmon")
 PUBLISH_SECONDS = 2.0
 MAILBOX_SECONDS = 0.5
 WATCHDOG_SECONDS = 1.0
-_HURRIED_LINGER_SECONDS = 2.0
+HURRIED_LINGER_SECONDS = 6.0  # enough for the shipped scrape interval
 _ABORT_SECONDS = 3.0
 
 
@@ -80,9 +82,8 @@ class Services:
         with self._stack:
             self._tickers.close()
             self._publish_end()
-            hurried = exit_code(run.stop_reason) == RUN_ME_AGAIN or run.signals.received
             if self._server and linger:
-                self._server.linger(*([_HURRIED_LINGER_SECONDS] if hurried else []))
+                self._server.linger(self._seconds_to_spare())
             self._requeue()
 
     def _join_ranks(self) -> None:
@@ -111,6 +112,7 @@ class Services:
         warn_of_misspelt_variables()
         folder = self._folder = RunFolder.claim(run.name, job_id=run.job.id if run.job else None)
         self._journal = Journal(run, folder)
+        self._stack.callback(folder.withdraw_target)
         run.name = folder.name
         if run.settings.serve:
             self._serve(folder.token_path)
@@ -132,7 +134,8 @@ class Services:
 
         run, host = self._run, self._run.settings.host
         server = Server(
-            self._status,
+            # FastAPI's caches outlive the app, and the run leads to the callbacks and the model.
+            partial(snapshot, weakref.proxy(run)),
             run.requests,
             host=host,
             port=run.settings.port,
@@ -151,7 +154,8 @@ class Services:
     def _publish(self) -> None:
         assert self._folder
         self._journal.write()
-        self._folder.publish(self._status(), url=self.url, token=self.token)
+        url = self._server.public_url if self._server else None
+        self._folder.publish(self._status(), url=url, token=self.token)
 
     def _publish_end(self) -> None:
         run = self._run
@@ -163,6 +167,11 @@ class Services:
             self._folder.serve_mailbox(run.requests)
             self._folder.close(status)
             self._console.summarise(status)
+
+    def _seconds_to_spare(self) -> float:
+        run = self._run
+        left = run.deadline.at - run.clock() if run.deadline else math.inf
+        return min(left / 2, HURRIED_LINGER_SECONDS if run.signals.received else math.inf)
 
     def _requeue(self) -> None:
         run = self._run

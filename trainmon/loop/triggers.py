@@ -8,8 +8,10 @@ from trainmon.core.wishes import URGENT, Wish, Wishes
 from trainmon.loop.run import Run
 from trainmon.loop.saver import Saver
 
-# With nothing due, a step still does the housekeeping this often.
-TICK_SECONDS = 0.5
+# With nothing due, a step still does the housekeeping this often; sooner where there are tensors
+# to read, or a deadline that depends on the pace.
+TICK_SECONDS = 30.0
+QUICK_TICK_SECONDS = 0.5
 TICK_STEPS = 1024
 DEFAULT_GRACE_SECONDS = 30.0  # of Slurm, Kubernetes and torchrun alike
 
@@ -69,7 +71,8 @@ class Triggers:
 
     def set_alarm(self, now: float) -> None:
         run, step = self._run, self._run.position.step
-        run.alarm.time = min(now + TICK_SECONDS, *self._timers().values())
+        tick = QUICK_TICK_SECONDS if run.scalars.sees_tensors or run.deadline else TICK_SECONDS
+        run.alarm.time = min(now + tick, *self._timers().values())
         steps = [cadence.next_step(step) for cadence in run.schedule.by_setting.values()]
         run.alarm.step = min(step + TICK_STEPS, run.position.total_steps or math.inf, *steps)
 

@@ -33,7 +33,7 @@ class Console:
     def announce(self, name: str, url: str | None, token_path: Path | None) -> None:
         commands = [_trainmon_command(name)] + ([_curl_command(url, token_path)] if url else [])
         logger.info(
-            "%s is running%s. To save a checkpoint now:\n  %s",
+            "%s is running%s\nTo save a checkpoint now:\n  %s",
             text.printable(name),
             f" at {url}" if url else "",
             "\n  ".join(map(text.printable, commands)),

@@ -133,7 +133,9 @@ class RunDirectory:
         """Removes the targets of runs that were killed, and whatever has been idle for a month."""
         for run in self.published():
             with suppress(OSError):
-                if run.state() != "live":
+                state = run.state()
+                may_linger = state == "ended" and run.owner.is_alive() is not False
+                if state != "live" and not (may_linger and run.quiet_seconds() < SILENT_SECONDS):
                     self.target(run.path).unlink(missing_ok=True)
                     if KEEP_SECONDS < run.quiet_seconds() < float("inf"):
                         shutil.rmtree(run.path)

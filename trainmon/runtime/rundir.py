@@ -83,6 +83,13 @@ class RunFolder:
             self._write(STATUS, {"status": status.to_json()})
             self._write(SUMMARY, _summary(status))  # last, because it frees the name
 
+    def withdraw_target(self) -> None:
+        """After `close`, once Prometheus has had its chance to see the end."""
+        with self._warning_once():
+            holder = PublishedRun.at(self.path)
+            if holder and holder.owner == self._owner:
+                self._target_path.unlink(missing_ok=True)
+
     def read_journal(self, run_id: str) -> dict[str, Any] | None:
         """What `write_journal` last stored for this run, under any name and in any process."""
         journal = (files.read_record(self._journal_path(run_id)) or {}).get("journal")
@@ -123,14 +130,15 @@ class RunFolder:
             return False
         leftovers = [layout.claim_path(self.path, old) for old in earlier]
         leftovers += self.path.glob(files.DRAFTS)  # of a process killed while it wrote
-        for path in [*leftovers, self.path / SUMMARY, self.path / STATUS, *self._ways_in()]:
+        leftovers += [self.path / SUMMARY, self.path / STATUS, self._target_path]
+        for path in [*leftovers, *self._ways_in()]:
             path.unlink(missing_ok=True)
         for name in (COMMANDS, REPLIES):
             shutil.rmtree(self.path / name, ignore_errors=True)
         return True
 
     def _ways_in(self) -> list[Path]:
-        return [self.token_path, self.path / layout.SIGN_IN, self.path / ADDRESS, self._target_path]
+        return [self.token_path, self.path / layout.SIGN_IN, self.path / ADDRESS]
 
     def _write(self, file_name: str, record: Mapping[str, Any]) -> None:
         files.write_record(self.path / file_name, {"process_id": self._owner.process_id, **record})

@@ -17,10 +17,12 @@ MAX_NAME_CHARACTERS = 200
 class Scalars:
     """The latest value under each name."""
 
-    def __init__(self, on_dropped: Callable[[str], None]) -> None:
+    def __init__(self, on_dropped: Callable[[str], None], on_tensor: Callable[[], None]) -> None:
+        """`on_tensor` is called for the first tensor: from then on, call `read_tensors` often."""
         # Floats, and tensors not yet read. The fast path overwrites a known name's float directly.
         self.latest: dict[str, Any] = {}
-        self._on_dropped = on_dropped
+        self.sees_tensors = False
+        self._on_dropped, self._on_tensor = on_dropped, on_tensor
         self._read: dict[str, float] = {}
         self._downloads: dict[str, tuple[Any, Download]] = {}
 
@@ -35,6 +37,9 @@ class Scalars:
         if type(earlier) is float:
             self._read[name] = earlier
         self.latest[name] = held
+        if not self.sees_tensors and type(held) is not float:
+            self.sees_tensors = True
+            self._on_tensor()
 
     def numbers(self) -> dict[str, float]:
         """Safe on any thread: for a tensor not yet read, it gives the value before."""

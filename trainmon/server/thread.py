@@ -35,7 +35,8 @@ _serving: set["_Uvicorn"] = set()
 class Server:
     """Serves one run while entered. Entering raises OSError if it cannot."""
 
-    url: str
+    url: str  # works on this machine
+    public_url: str  # also on others, where the server listens beyond loopback
     port: int
 
     def __init__(
@@ -58,7 +59,7 @@ class Server:
         gate = limits.Gate(app, self._access, budget)
         listener = _listen(*self._address)
         host, self.port, *_ = listener.getsockname()
-        self.url = _url(host, self.port)
+        self.url, self.public_url = _url(host, self.port), _public_url(host, self.port)
         self._uvicorn = _Uvicorn(gate, listener, budget, closing)
         self._thread = threading.Thread(
             target=self._uvicorn.run_quietly, name="trainmon-server", daemon=True
@@ -206,6 +207,14 @@ def _url(host: str, port: int) -> str:
     if address.version == 4:
         return f"http://{'127.0.0.1' if address.is_unspecified else host}:{port}"
     return f"http://[{'::1' if address.is_unspecified else host}]:{port}"
+
+
+def _public_url(host: str, port: int) -> str:
+    if ipaddress.ip_address(host).is_unspecified:
+        with contextlib.suppress(OSError):  # a laptop's name often does not resolve
+            socket.gethostbyname(socket.gethostname())
+            return f"http://{socket.gethostname()}:{port}"
+    return _url(host, port)
 
 
 def _after_fork_in_child() -> None:
