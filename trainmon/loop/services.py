@@ -78,7 +78,6 @@ class Services:
             self._journal.read()
 
     def stop(self, *, linger: bool) -> None:
-        run = self._run
         with self._stack:
             self._tickers.close()
             self._publish_end()
