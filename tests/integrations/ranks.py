@@ -6,8 +6,6 @@ Usage: python -m tests.integrations.ranks FOLDER, with the variables that torchr
 import gc
 import json
 import os
-import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -16,7 +14,7 @@ import torch.distributed as dist
 
 from tests.integrations import lightning_support as pl
 from tests.integrations import trainer_support as hf
-from tests.integrations.support import terminate, warnings
+from tests.integrations.support import terminate, terminate_with_workers, warnings
 from tests.support import FakeClock
 
 RANK = int(os.environ["RANK"])
@@ -51,12 +49,6 @@ def skewed_clock():
     return clock
 
 
-def signal_the_group():
-    """To this rank and its loader workers, from outside, as Slurm and torchrun do."""
-    sender = f"import os; os.killpg({os.getpid()}, {signal.SIGTERM:d})"
-    subprocess.run([sys.executable, "-S", "-c", sender], start_new_session=True, check=True)
-
-
 def skewed_timers(make_job, folder):
     settings = {"clock": skewed_clock(), "save_every": "25s", "eval_every": "40s"}
     return make_job(folder, settings, accumulation=2, evaluation=2, max_steps=24)
@@ -65,7 +57,7 @@ def skewed_timers(make_job, folder):
 def signal_to_one_rank_with_workers(make_job, folder):
     job = make_job(folder, {}, accumulation=2, workers=2, max_steps=LONG)
     if RANK == 1:
-        job.at[2] = signal_the_group
+        job.at[2] = terminate_with_workers
     return job
 
 

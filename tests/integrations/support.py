@@ -1,11 +1,22 @@
 """What the tests of both frameworks share."""
 
+import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 
 
 def terminate():
     os.kill(os.getpid(), signal.SIGTERM)
+
+
+def terminate_with_workers():
+    """From outside, as Slurm and torchrun do: a worker obeys a SIGTERM from its own trainer."""
+    workers = [child.pid for child in multiprocessing.active_children() if child.daemon]
+    assert workers
+    sender = f"import os\nfor pid in {[os.getpid(), *workers]}: os.kill(pid, {signal.SIGTERM:d})"
+    subprocess.run([sys.executable, "-S", "-c", sender], check=True)
 
 
 def warnings(status):

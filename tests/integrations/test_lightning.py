@@ -2,11 +2,12 @@ import csv
 import pickle
 import signal
 import statistics
+import sys
 import threading
 
 import pytest
 
-from tests.integrations.support import terminate, warnings
+from tests.integrations.support import terminate, terminate_with_workers, warnings
 
 pytestmark = [
     pytest.mark.slow,
@@ -19,6 +20,7 @@ def test_picks_up_the_plan_and_the_numbers(pl, tmp_path, clock):
     job = pl.Job(tmp_path, {"clock": clock}, max_epochs=2, accumulate_grad_batches=4)
     for step in (1, 3, 4):
         job.look_after(step)
+    job.at[3] = lambda: job.trainer.callback_metrics.update(matrix=pl.rows(1))
     status = job.train()
 
     assert job.statuses[1].total_steps == job.planned == 6
@@ -184,6 +186,13 @@ def test_a_finished_run_that_is_run_again_takes_no_step(pl, tmp_path):
     job = pl.Job(tmp_path, {})
     status = job.train(ckpt_path=first.last_checkpoint.path)
     assert (status.step, status.stop_reason, job.saves, job.losses) == (10, "completed", [], [])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shields loader workers")
+def test_a_signal_that_also_reaches_the_loaders_workers(pl, tmp_path):
+    job = pl.Job(tmp_path, {}, workers=2, accumulate_grad_batches=4)
+    job.at[1] = terminate_with_workers
+    assert (job.train().stop_reason, job.checkpoints()) == ("signal", [1])
 
 
 def test_saves_and_stops_before_the_time_limit(pl, tmp_path, clock):

@@ -2,11 +2,12 @@ import json
 import math
 import pickle
 import signal
+import sys
 import threading
 
 import pytest
 
-from tests.integrations.support import terminate, warnings
+from tests.integrations.support import terminate, terminate_with_workers, warnings
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("frameworks")]
 
@@ -186,6 +187,13 @@ def test_a_finished_run_that_is_run_again_takes_no_step(hf, tmp_path):
     status = job.train(resume_from_checkpoint=True)
     assert (status.step, status.stop_reason, job.saves) == (4, "completed", [])
     assert job.trainer.state.global_step == 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shields loader workers")
+def test_a_signal_that_also_reaches_the_loaders_workers(hf, tmp_path):
+    job = hf.Job(tmp_path, {}, dataloader_num_workers=2, gradient_accumulation_steps=4)
+    job.at[1] = terminate_with_workers
+    assert (job.train().stop_reason, job.checkpoints()) == ("signal", [1])
 
 
 def test_saves_and_stops_before_the_time_limit(hf, tmp_path, clock):

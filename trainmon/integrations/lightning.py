@@ -116,12 +116,12 @@ class TrainmonCallback(Callback):
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._guest.is_present:
-            self.recorder.record(**trainer.callback_metrics)
+            self.recorder.record(**_logged(trainer))
             self._guest.hosted.end_epoch()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._guest.is_present:
-            self.recorder.record(**trainer.callback_metrics)
+            self.recorder.record(**_logged(trainer))
             self._guest.hosted.complete()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -143,7 +143,7 @@ class TrainmonCallback(Callback):
 
     def _step(self) -> None:
         trainer, hosted, recorder = self._trainer, self._guest.hosted, self.recorder
-        recorder.record(**trainer.callback_metrics)
+        recorder.record(**_logged(trainer))
         loss = None
         if self._losses:  # Lightning has divided each by the accumulation factor
             scale = trainer.accumulate_grad_batches / len(self._losses)
@@ -321,7 +321,7 @@ class _Loops:
 
         def validate() -> None:
             plain()
-            self._guest.recorder.record(**trainer.callback_metrics)
+            self._guest.recorder.record(**_logged(trainer))
 
         if not self._hosted.evaluate(validate):
             self._validation._results.reset()
@@ -346,3 +346,9 @@ class _Loops:
                 steps.append(getattr(saver, "_every_n_train_steps", 0))
                 epochs.append(saver.every_n_epochs)
         return Every(steps=tuple(filter(None, steps)), epochs=tuple(filter(None, epochs)))
+
+
+def _logged(trainer: Any) -> dict[str, torch.Tensor]:
+    """Users also put things of their own among these."""
+    metrics = trainer.callback_metrics.items()
+    return {k: v for k, v in metrics if isinstance(v, torch.Tensor) and v.numel() == 1}
