@@ -3,7 +3,7 @@
 Steps involve no communication. A thread on each rank listens for a bell, which rings when any rank
 has a wish. Then each rank
   1. raises a fence at its next step, which its loop may not pass, and proposes that step;
-  2. learns the latest of all the proposed steps, and all the wishes, from one all-reduce;
+  2. learns the latest of all the proposed steps, and all the wishes, from one reduction;
   3. lowers the fence, and acts on reaching that step.
 No rank can be past the decided step, because each was held at a fence no later than it. The round
 needs only the listening threads, so a loop held at a fence never waits for another rank's loop.

@@ -28,14 +28,10 @@ class Channel:
         self._lost: str | None = None
 
     def maximum(self, values: Sequence[int]) -> list[int]:
-        tensor = _tensor(values, torch.int64)
-        self._wait(lambda: self._group.allreduce(tensor, dist.ReduceOp.MAX))
-        return tensor.tolist()
+        return self._reduce(values, np.max)
 
     def total(self, values: Sequence[int]) -> list[int]:
-        tensor = _tensor(values, torch.int64)
-        self._wait(lambda: self._group.allreduce(tensor, dist.ReduceOp.SUM))
-        return tensor.tolist()
+        return self._reduce(values, np.sum)
 
     def broadcast(self, values: Sequence[int]) -> list[int]:
         """Rank 0's values. The others give as many, of any value."""
@@ -54,6 +50,11 @@ class Channel:
         """Drops the connections, so that a rank waiting for this one fails instead of hanging."""
         self._lost = self._lost or reason
         self._group = None
+
+    def _reduce(self, values: Sequence[int], combine: Callable[..., Any]) -> list[int]:
+        """Through rank 0: gloo's own all-reduce goes twice round a ring of all the ranks."""
+        rows = self.gather(values)  # float64 holds whole numbers up to 9e15
+        return self.broadcast([int(n) for n in combine(rows, axis=0)] if len(rows) else values)
 
     def _wait(self, begin: Callable[[], Any]) -> None:
         if self._lost:
