@@ -36,20 +36,20 @@ class Numbers(Dataset):
 
 def build():
     torch.manual_seed(0)
-    model = torch.nn.Linear(3, 1)
-    return model, torch.optim.SGD(model.parameters(), lr=0.1)
+    return torch.nn.Linear(3, 1)
 
 
-def learn(model, optimizer, batch, during_backward=lambda _: None):
+def learn(model, batch, during_backward=lambda _: None):
     loss = model(batch).square().sum()
     loss.register_hook(during_backward)
-    optimizer.zero_grad()
+    model.zero_grad()
     loss.backward()
-    optimizer.step()
+    for weights in model.parameters():  # torch.optim would double the time to start
+        weights.data -= 0.1 * weights.grad
 
 
 def main(folder, moment, how):
-    model, optimizer = build()
+    model = build()
     loader = DataLoader(
         Numbers(STEP - 1 if moment == "fetch" else None),
         num_workers=2,
@@ -75,7 +75,7 @@ def main(folder, moment, how):
     with trainmon.Recorder(save=save, save_every=every, serve=False) as rec:
         # A generator hides the loader from trainmon, as frameworks do.
         for batch in rec.batches(batch for batch in loader):
-            learn(model, optimizer, batch, during_backward)
+            learn(model, batch, during_backward)
             rec.step()
     return rec.exit_code
 

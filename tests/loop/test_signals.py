@@ -56,9 +56,9 @@ def test_a_signal_to_the_whole_group_saves_a_finished_step(tmp_path, moment, how
     assert checkpoint == Checkpoints(tmp_path).latest()
     step = int(checkpoint.name.rpartition("-")[2])
     assert step == signalled.STEP or (moment == "fetch" and 0 < step < signalled.STEP)
-    model, optimizer = signalled.build()
+    model = signalled.build()
     for index in range(step):
-        signalled.learn(model, optimizer, signalled.Numbers()[index][None])
+        signalled.learn(model, signalled.Numbers()[index][None])
     saved = torch.load(checkpoint / "model.pt")
     assert all(torch.equal(saved[name], value) for name, value in model.state_dict().items())
 
