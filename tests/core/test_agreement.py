@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from trainmon.core.agreement import Agreement, decode, encode
 
 WISHES = ["log", "evaluate", "save:time", "save:request", "stop:signal"]
+LAPSING = "save:time"
 
 
 class Rank:
@@ -31,7 +32,7 @@ class Rank:
         elif self.stage == "checking the alarm":
             self.stage, self.rung = "agreeing" if self.rung else "computing", False
         elif self.stage == "agreeing":
-            if not self.agreement.must_wait(self.step, self.now):
+            if not self.agreement.must_wait(self.step, self.wishes, self.now):
                 self.acting_on, self.stage = self.agreement.due(self.step), "acting"
         else:
             if self.acting_on:
@@ -51,6 +52,10 @@ def simulate(size, seed, agreement=Agreement, moves=250):
             rank.wishes.add(wish)
             rank.rung = True
             wished.add(wish)
+        if move < moves and rng.random() < 0.2:  # met in another way, as by an epoch's save
+            rank = rng.choice(ranks)
+            if rank.stage == "computing":
+                rank.wishes.discard(LAPSING)
         if not listening and any(r.agreement.unheard(r.wishes) for r in ranks):
             listening, maximum = list(ranks), None
         for rank in listening[:]:
@@ -77,7 +82,9 @@ def simulate(size, seed, agreement=Agreement, moves=250):
 def check_agreement(size, seed):
     ranks, wished = simulate(size, seed)
     assert all(rank.actions == ranks[0].actions for rank in ranks)
-    assert set().union(*(wishes for _, wishes in ranks[0].actions)) == wished
+    assert set().union(*(wishes for _, wishes in ranks[0].actions)) | {LAPSING} == wished | {
+        LAPSING
+    }
 
 
 @settings(max_examples=40)
@@ -96,7 +103,7 @@ def test_also_in_a_large_job(size, seed):
 
 def test_the_simulation_would_catch_a_missing_fence():
     class Fenceless(Agreement):
-        def must_wait(self, step, now):
+        def must_wait(self, step, wishes, now):
             return False
 
     with pytest.raises(pytest.fail.Exception, match="never came to rest"):
@@ -113,8 +120,9 @@ def test_a_wish_is_decided_once_while_it_waits_for_its_step():
 def test_a_rank_does_not_run_on_past_its_own_unheard_wish():
     agreement = Agreement()
     assert agreement.done(5, {"stop:signal"}, now=100.0)
-    assert not agreement.must_wait(6, now=100.9)
-    assert agreement.must_wait(7, now=101.0)
+    assert not agreement.must_wait(6, {"stop:signal"}, now=100.9)
+    assert agreement.must_wait(7, {"stop:signal"}, now=101.0)
+    assert not agreement.must_wait(7, set(), now=101.0)
 
 
 def test_the_maximum_of_encodings_is_the_union():

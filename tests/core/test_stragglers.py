@@ -37,6 +37,14 @@ def test_the_spread_of_data_waits():
     assert [rank.lag_seconds for rank in ranks.each] == pytest.approx([0, 0.3, 0, 0])
 
 
+def test_the_ends_of_a_pipeline_are_not_behind_its_middle():
+    stragglers = Stragglers(HOSTS, per_rank=False)
+    for step in range(5, 50):
+        rows = [IDLE._replace(steps=step, collectives=step * sends) for sends in (2, 4, 4, 2)]
+        ranks = stragglers.add(np.array(rows))
+    assert ranks.slowest.lag_seconds == 0
+
+
 def test_a_rank_that_is_saving_is_no_straggler():
     rows = [IDLE, IDLE._replace(training=0, collectives=-5)]
     assert Stragglers(HOSTS[:2], per_rank=False).add(np.array(rows)) is None

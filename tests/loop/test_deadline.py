@@ -61,6 +61,15 @@ def test_the_margin_can_be_set(recorder, train, action, clock):
     assert clock.now == 799
 
 
+def test_the_loops_own_save_is_the_last_if_it_uses_up_the_time(recorder, train, clock):
+    with recorder(time_limit="1h", deadline_margin="60s", save_every="130 steps") as rec:
+        while not rec.due.stop:
+            if train(rec, 1, seconds=11).save:
+                with rec.saving():
+                    clock.advance(300)
+    assert (rec.status().step, rec.status().unsaved_steps, clock.now) == (260, 0, 3460)
+
+
 def test_an_evaluation_that_would_not_fit_is_skipped(recorder, train, action, clock):
     evaluate = action(300)
     with recorder(time_limit="1000s", evaluate=evaluate, eval_every="100 steps") as rec:

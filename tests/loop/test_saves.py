@@ -61,6 +61,18 @@ def test_a_failure_of_torch_distributed_checkpoint_is_a_failed_save(recorder, tr
     assert fresh.status().step == 2
 
 
+def test_a_failed_last_save_raises_through_sys_exit(recorder, train):
+    def script():
+        with recorder(total_steps=1, save=lambda step: future) as rec:
+            train(rec, 1)
+            future.set_exception(OSError("disk full"))
+            raise SystemExit(rec.exit_code)
+
+    future = Future()
+    with pytest.raises(OSError, match="disk full"):
+        script()
+
+
 def test_a_failure_in_the_loops_own_save_is_its_to_catch(recorder, train):
     with recorder() as rec:
         train(rec, 1)

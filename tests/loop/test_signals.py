@@ -123,6 +123,45 @@ def test_a_loop_that_ignores_the_stop_does_not_outlive_the_signal(recorder, trai
     assert save.steps == [1]
 
 
+def test_a_loop_that_saves_by_itself_sees_a_signal_that_came_between_epochs(recorder):
+    with recorder(total_epochs=9, eval_every="1 epoch") as rec:
+        for _ in rec.epochs():
+            for _ in rec.batches(range(3)):
+                if rec.step().save:
+                    with rec.saving():
+                        pass
+            signal.raise_signal(signal.SIGTERM)
+    assert (rec.status().step, rec.status().unsaved_steps) == (4, 0)
+
+
+def test_a_score_from_the_loops_own_evaluation_is_dropped_if_that_was_cut(recorder, train):
+    with recorder() as rec:
+        train(rec, 1)
+        with rec.evaluating():
+            signal.raise_signal(signal.SIGTERM)
+            seen = list(rec.batches(range(500)))
+        rec.record(score=1.0)
+    assert (seen, rec.status().scalars) == ([0], {})
+
+
+def test_a_signal_ends_the_skipping_of_batches(recorder):
+    def loader():
+        for batch in range(100):
+            drawn.append(batch)
+            if batch == 2:
+                signal.raise_signal(signal.SIGTERM)
+            yield batch
+
+    with recorder(total_steps=50) as first:
+        for _ in first.batches(range(100)):
+            first.step()
+    drawn = []
+    with recorder() as rec:
+        rec.load_state_dict(first.state_dict())
+        assert list(rec.batches(loader())) == []
+    assert (drawn, rec.exit_code, rec.status().step) == ([0, 1, 2], 75, 50)
+
+
 def test_the_signals_can_be_chosen(recorder, train):
     before = signal.getsignal(signal.SIGTERM)
     with recorder(signals=[signal.SIGUSR2]) as rec:

@@ -77,6 +77,50 @@ def deadline():
     return job.train(during=lambda step: clock.advance(60)) | {"now": clock.now}
 
 
+def slow_save_near_the_deadline():
+    clock = FakeClock()
+    settings = {"time_limit": "1h", "deadline_margin": "60s", "save_every": "130 steps"}
+    job = Job(clock=clock, save=lambda step: clock.advance(300), **settings)
+    return job.train(during=lambda step: clock.advance(11)) | {"now": clock.now}
+
+
+def request_met_by_an_epochs_save():
+    def during(step):
+        clock.advance(5)
+        if step == 3:
+            job.rec.request_checkpoint()
+
+    clock = FakeClock()
+    job = Job(total_epochs=3, save_every="1 epoch", clock=clock)
+    return job.train(range(3), during)
+
+
+def uneven_lists_end_with_the_plan():
+    return Job(total_steps=7, eval_every="1 epoch").train(range((7, 10)[RANK]))
+
+
+def background_last_save():
+    def save(step):
+        future = Future()
+        threading.Timer(0.3 * RANK, future.set_result, [None]).start()
+        return future
+
+    with Job(total_steps=1, save=save).rec as rec:
+        rec.step()
+        return rec.status().unsaved_steps
+
+
+def leaving_at_different_steps():
+    saves = []
+    try:
+        with Job(save=saves.append).rec as rec:
+            for _ in range(5 + RANK):
+                rec.step()
+    except RuntimeError as error:
+        return saves, str(error)
+    return None
+
+
 def http():
     job, replies = Job(serve=True, total_steps=10**6), []
 
@@ -136,7 +180,7 @@ def meetings(kind):
     from trainmon.runtime.group import Group
 
     purposes, maximum = [], Group.maximum
-    Group.maximum = lambda self, *args: purposes.append(args[0]) or maximum(self, *args)
+    Group.maximum = lambda *args, **kw: purposes.append(args[1]) or maximum(*args, **kw)
     Job().train(torch.utils.data.DataLoader(range(50)) if kind == "map" else Stream(50))
     Group.maximum = maximum
     return purposes.count("fetch a batch")
@@ -199,13 +243,13 @@ def signal_in_evaluation(kind):
 
     def evaluate(step):
         if kind == "alone" and RANK == 1:
-            return None
+            return signal.raise_signal(signal.SIGTERM)
         for batch in job.rec.batches(range(5000)):
             seen.append(batch)
             if kind == "together":
                 dist.all_reduce(torch.ones(1))
             pause()
-            if batch == 2 and (kind == "together") == RANK:
+            if (batch, RANK) == (2, 1):
                 signal.raise_signal(signal.SIGTERM)
         return {"score": 1}
 

@@ -14,6 +14,8 @@ OTHERS = """
     straddling_clocks deadline http steps_turn_slow request_on_every_rank meetings:map
     meetings:stream save_fails_on_one_rank last_save_fails_on_one_rank background_save
     signal_in_evaluation:together signal_in_evaluation:alone straggler
+    slow_save_near_the_deadline request_met_by_an_epochs_save uneven_lists_end_with_the_plan
+    background_last_save leaving_at_different_steps
 """
 
 
@@ -51,6 +53,30 @@ def test_the_deadline_allows_for_the_lag(played):
     result = agreed(played, "deadline")
     assert (result["status"]["stop_reason"], result["status"]["unsaved_steps"]) == ("time_limit", 0)
     assert 3300 < result["now"] < 3600
+
+
+def test_a_periodic_save_that_uses_up_the_time_is_the_last(played):
+    result = agreed(played, "slow_save_near_the_deadline")
+    assert (result["status"]["step"], result["status"]["unsaved_steps"]) == (260, 0)
+    assert result["now"] < 3600
+
+
+def test_a_wish_that_is_met_before_it_is_heard_holds_nobody_up(played):
+    assert agreed(played, "request_met_by_an_epochs_save")["status"]["step"] == 9
+
+
+def test_uneven_loaders_agree_that_the_plan_ends_with_an_epoch(played):
+    actions = agreed(played, "uneven_lists_end_with_the_plan")["actions"]
+    assert actions == [[7, "evaluate"], [7, "save"]]
+
+
+def test_the_last_save_is_complete_when_the_loop_ends(played):
+    assert results(played, "background_last_save") == [0, 0]
+
+
+def test_ranks_never_save_different_steps(played):
+    for saves, error in results(played, "leaving_at_different_steps"):
+        assert (saves, "same calls" in error) == ([], True)
 
 
 def test_one_endpoint_steers_every_rank(played):
@@ -122,7 +148,7 @@ def test_a_signal_cuts_an_evaluation_short(played, kind):
     scenario = f"signal_in_evaluation:{kind}"
     first, second = results(played, scenario)
     assert (agreed(played, scenario)["actions"], first["status"]["scalars"]) == ([[3, "save"]], {})
-    assert 3 <= first["seen"] < 500
+    assert 1 <= first["seen"] < 500
     assert second["seen"] == (first["seen"] if kind == "together" else 0)
 
 

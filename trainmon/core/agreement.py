@@ -38,7 +38,7 @@ class Agreement:
 
     def unheard(self, wishes: Wishes) -> Wishes:
         """A wish lasts until it is carried out, and must not be decided twice meanwhile."""
-        return set(wishes).difference(*self._decided.values())
+        return wishes - self.upcoming()
 
     def propose(self, finished_steps: int, wishes: Wishes) -> list[int]:
         self._fence = finished_steps + 1
@@ -49,10 +49,14 @@ class Agreement:
         self._decided.setdefault(step, set()).update(decode(flags))
         self._fence = self._unheard_since = None
 
-    def must_wait(self, step: int, now: float) -> bool:
+    def must_wait(self, step: int, wishes: Wishes, now: float) -> bool:
         if self._fence is not None and step >= self._fence:
             return True
-        return self._unheard_since is not None and now - self._unheard_since >= MAX_LAG_SECONDS
+        is_stale = self._unheard_since is not None and now - self._unheard_since >= MAX_LAG_SECONDS
+        return is_stale and bool(self.unheard(wishes))  # for one that has lapsed, no bell rings
+
+    def upcoming(self) -> Wishes:
+        return set[Wish]().union(*self._decided.values())
 
     def due(self, step: int) -> Wishes:
         return frozenset(self._decided.get(step, ()))

@@ -50,9 +50,10 @@ class Stragglers:
         if not column["training"].all() or np.isnan(step_seconds).any():
             return None
 
+        is_behind = (collectives < np.median(collectives)) & collectives_compare(reports)
         kept = 1 - 1 / _REMEMBERED_ROUNDS
         self._rounds = kept * self._rounds + 1
-        self._behind = kept * self._behind + (collectives < np.median(collectives))
+        self._behind = kept * self._behind + is_behind
         self._waited = kept * self._waited + new_waits
         self._steps = kept * self._steps + new_steps
 
@@ -76,6 +77,15 @@ class Stragglers:
             data_wait_max_seconds=float(waits.max()),
             each=tuple(map(describe, range(len(lags)))) if self._per_rank else (),
         )
+
+
+def collectives_compare(reports: NDArray[np.float64]) -> bool:
+    """Whether the ranks are within a step's worth of collectives of each other.
+
+    gloo counts sends and receives too, so the stages of a pipeline drift apart for good.
+    """
+    least, most = Report(*reports.min(axis=0)), Report(*reports.max(axis=0))
+    return bool(most.collectives - least.collectives <= 1 + least.collectives / max(least.steps, 3))
 
 
 def total(values: NDArray[np.float64]) -> float:

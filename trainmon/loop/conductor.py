@@ -103,7 +103,11 @@ class Conductor:
         with run.lock:
             run.position.finish_epoch()
         wishes = self.triggers.by_epoch(run.position.epoch)
-        self._act(wishes | {"stop:completed"} if run.position.plan_met else wishes)
+        if run.position.plan_met:
+            wishes.add("stop:completed")
+        # A loop that saves by itself may not look at `rec.due` again, so its next step stops it.
+        self._act(wishes, may_hurry=self.saver.has_callback)
+        self.triggers.read_timers(run.clock())
         self._epoch_evaluation_offered = "evaluate" in wishes
         run.alarm.ring()
 
@@ -125,8 +129,10 @@ class Conductor:
     def abandon(self, error: BaseException) -> None:
         """The end of the `with` by an exception, which saves nothing and meets no other rank."""
         run = self._run
-        if isinstance(error, SystemExit) and (run.stop_reason or not error.code):
-            run.stop_reason = run.stop_reason or "completed"  # as in sys.exit(rec.exit_code)
+        if isinstance(error, SystemExit) and run.stop_reason:  # as in sys.exit(rec.exit_code)
+            self.saver.wait()
+        elif isinstance(error, SystemExit) and not error.code:
+            run.stop_reason = "completed"
         else:
             run.stop_reason, run.error = "error", f"{type(error).__name__}: {error}"
         if not isinstance(error, KeyboardInterrupt):
@@ -135,7 +141,7 @@ class Conductor:
             with suppress(Exception):
                 run.read_tensors(wait=True)
 
-    def _act(self, wishes: Wishes) -> None:
+    def _act(self, wishes: Wishes, *, may_hurry: bool = True) -> None:
         wishes = wishes | self.host_wishes
         if self.holds_back:
             self.host_wishes = wishes
@@ -143,17 +149,24 @@ class Conductor:
         if "log" in wishes:
             self._write_log()
         if "evaluate" in wishes:
-            wishes = wishes | self._evaluate(wishes)
+            urgent = self._evaluate(wishes)
+            wishes = wishes | urgent if may_hurry else wishes
         if reason := stop_reason(wishes):
             self._stop(reason, wishes)
         elif trigger := save_trigger(wishes) or self.saver.postponed:
+            may_hurry &= not (self.saver.busy or self._run.stop_reason)
             self.saver.save(trigger)
             self.triggers.warn_if_grace_is_short()
-            # A signal may have come during the save, or the save may have used up the time.
-            if self._run.ranks.size == 1 and not self._run.stop_reason:
-                urgent = self.triggers.urgent()
-                if reason := stop_reason(urgent):
-                    self._stop(reason, urgent)
+            if may_hurry:
+                self._stop_rather_than_save_again()
+
+    def _stop_rather_than_save_again(self) -> None:
+        """A signal may have come during this save, or it may use up the time."""
+        left_to_the_loop = self._run.saves.blocked_seconds if self.saver.offered else None
+        urgent, too_long = self.triggers.urgent_anywhere(left_to_the_loop or 0.0)
+        wishes = urgent | {"stop:time_limit"} if too_long else urgent
+        if reason := stop_reason(wishes):
+            self._stop(reason, wishes)
 
     def _stop(self, reason: StopReason, wishes: Wishes) -> None:
         run = self._run
@@ -165,7 +178,7 @@ class Conductor:
         run.switch("other")
         run.read_tensors(wait=True)
         with suppress(RanksLostError):  # the save will say so
-            run.ranks.add_up(last=True)
+            run.ranks.add_up(run.position.step, last=True)
         stops = run.requests.start("stop", run.position.step)
         if reason == "requested":
             self._ends_with_save = not wishes.isdisjoint({"save:final", "save:request"})

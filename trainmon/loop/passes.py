@@ -63,14 +63,16 @@ class Passes:
             self._conductor.end_epoch()
         if not self._may_train():
             return
-        declared, clock = loaders.declared_length(loader), run.clock
-        is_resumed = self._begin(declared)
+        declared, is_even = self._agree_on_length(loader)
+        is_resumed, clock = self._begin(declared), run.clock
         this_pass, first = self._begun, 0 if is_resumed else position.batches
         knows_length = skip or not position.batches
         try:
-            source = self._open_source(loader, declared, is_resumed=is_resumed, skip=skip)
+            source = self._open_source(loader, is_resumed=is_resumed, skip=skip)
+            if run.stop_reason:
+                return
             timeline.fetch_began = began = clock()
-            for batch in source:
+            for batch in source if is_even else self._together(source):
                 timeline.data_seconds += clock() - began
                 timeline.fetch_began = None
                 position.batches += 1
@@ -123,9 +125,16 @@ class Passes:
         self._open, self._ran_dry_at, self._short_rank = True, None, None
         return is_resumed
 
-    def _open_source(
-        self, loader: Iterable[T], declared: int | None, *, is_resumed: bool, skip: bool
-    ) -> Iterable[T]:
+    def _agree_on_length(self, loader: object) -> tuple[int | None, bool]:
+        """The shortest declared length, and whether all ranks can be trusted to end together."""
+        ranks, declared = self._run.ranks, loaders.declared_length(loader)
+        length = -1 if declared is None else declared
+        is_stream = declared is None or not loaders.is_map_style(loader)
+        longest, least, any_stream = ranks.maximum("begin a pass", [length, -length, is_stream])
+        is_even = ranks.size == 1 or (longest == -least and not any_stream)
+        return None if least > 0 else -least, is_even
+
+    def _open_source(self, loader: Iterable[T], *, is_resumed: bool, skip: bool) -> Iterable[T]:
         run, source = self._run, loader
         loaders.set_epoch(loader, run.position.epoch)
         if loaders.keeps_own_place(loader) or not skip:
@@ -134,11 +143,6 @@ class Passes:
             self._to_skip = 0
         elif self._to_skip:
             source = self._skip(loader)
-        if run.ranks.size > 1:
-            length = declared if declared is not None and loaders.is_map_style(loader) else -1
-            longest, shortest = run.ranks.maximum("begin a pass", [length, -length])
-            if longest != -shortest or longest < 0:
-                source = self._together(source)
         return source
 
     def _skip(self, loader: Iterable[T]) -> Iterator[T]:
@@ -148,6 +152,9 @@ class Passes:
             source = iter(loader)
             for _ in islice(source, self._to_skip):
                 run.timeline.marked = run.clock()
+                if run.signals.received and run.ranks.size == 1:
+                    self._conductor.stop("stop:signal")
+                    break
         self._to_skip = 0
         run.schedule.restart(run.clock())
         return source
@@ -156,11 +163,13 @@ class Passes:
         """Ends on every rank where it ends on the shortest."""
         ranks = self._run.ranks
         for batch in source:
-            if short := ranks.maximum("fetch a batch", [0, 1])[0]:
+            if short := ranks.maximum("fetch a batch", [0, 1], patient=True)[0]:
                 break
             yield batch
         else:
-            short, others_have_more = ranks.maximum("fetch a batch", [ranks.rank + 1, 0])
+            short, others_have_more = ranks.maximum(
+                "fetch a batch", [ranks.rank + 1, 0], patient=True
+            )
             if not others_have_more:
                 return
         self._short_rank = short - 1

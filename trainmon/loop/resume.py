@@ -45,8 +45,8 @@ def load(run: Run, data: object) -> None:
         raise ValueError(f"the trainmon state is damaged at forecast: {error}") from None
     with run.lock:
         run.id, run.forecast = state.run_id, forecast
-        run.position.move_to(state.place)
         run.first_step = state.place.step
+        run.position.move_to(state.place)
         run.earlier_samples, run.earlier_tokens = state.samples, state.tokens
         run.resumed_from = state.history
         run.past = state.history.restarted(None, run.started_timestamp)

@@ -99,7 +99,7 @@ class Run:
 
     @property
     def steps_here(self) -> int:
-        return self.position.step - self.first_step
+        return max(0, self.position.step - self.first_step)  # another thread may look amid a load
 
     @property
     def entered(self) -> bool:

@@ -86,7 +86,9 @@ class Saver:
             if same := self._in_flight or self._offered:
                 same.requests += requests
                 same.last |= last
-                return
+        if same:
+            self._wait_with_other_ranks()
+            return
         if run.saves.step == step:
             run.requests.finish(requests, path=run.saves.last.path if run.saves.last else None)
             return
@@ -129,17 +131,19 @@ class Saver:
         if save.error and not save.handle.future:
             self._last_error = None
             raise save.error
+        if save.last:
+            self._wait_with_other_ranks()
         self._raise_if_last_failed()
 
-    def should_check(self, now: float) -> bool:
-        """Whether this rank's part of the background save is over, and the others' may be."""
+    @property
+    def check_at(self) -> float:
+        """When to ask the other ranks about a background save whose part here is over."""
         save = self._in_flight
-        return bool(save and save.ended is not None and now >= self._checked_at + _CHECK_SECONDS)
+        return self._checked_at + _CHECK_SECONDS if save and save.ended is not None else math.inf
 
     def check(self) -> None:
         self._checked_at = self._run.clock()
-        with suppress(RanksLostError):
-            self._settle()
+        self._settle()
 
     def wait(self) -> None:
         """Returns once no save is in flight."""
@@ -166,13 +170,19 @@ class Saver:
             return
         if not save.last:
             self._offered = None
-        if save.trigger == "epoch" and not (save.last or save.requests):
+        if save.trigger == "epoch" and not save.last:
             self.postponed = "epoch"
+            run.requests.finish(save.requests, error=_IGNORED)
         elif run.schedule.save.every or save.trigger == "request":
             run.requests.finish(save.requests, error=_IGNORED)
             run.warn(f"at step {save.step}, {_IGNORED}", once="ignored save")
         else:  # a loop that never saves can still be stopped
             run.requests.finish(save.requests)
+
+    def _wait_with_other_ranks(self) -> None:
+        """Now, not at the exit: scripts destroy their process group straight after the loop."""
+        if self._run.ranks.size > 1:
+            self.wait()
 
     def _call(self, callback: Callable[[int], object], save: _Save) -> None:
         try:
@@ -185,16 +195,14 @@ class Saver:
         except _INTERRUPTS:
             raise
         except BaseException as error:
-            # Ranks stuck in the callback of a save that failed here can only be freed by ending.
-            stranded = isinstance(error, RanksLostError) and save.error is not error
-            if save.last or stranded:
+            if save.last or isinstance(error, RanksLostError):  # no later save could succeed
                 raise
 
     def _begin(self, save: _Save) -> None:
         run = self._run
         save.began, save.step_seconds = run.clock(), run.steps.seconds
         run.read_tensors(wait=True)
-        run.ranks.add_up()
+        run.ranks.add_up(save.step)
         resume.copy_past_to_all_ranks(run)
 
     def _watch(self, save: _Save) -> None:

@@ -60,10 +60,7 @@ class Triggers:
         return wishes - self._answered
 
     def read_timers(self, now: float) -> None:
-        timed = {wish for wish, at in self._timers().items() if now >= at}
-        if self._saver.should_check(now):
-            timed.add("check_save")
-        self._timed = timed
+        self._timed = {wish for wish, at in self._timers().items() if now >= at}
 
     def answer(self, wishes: Wishes) -> None:
         """A signal stays received, but stops the run only once."""
@@ -80,13 +77,15 @@ class Triggers:
         wishes: set[Wish] = {"stop:signal"} if self._run.signals.received else set()
         if self._run.clock() >= self._last_step_at():
             wishes.add("stop:time_limit")
-        return wishes
+        return wishes | (self._run.ranks.upcoming() & URGENT)
 
     def urgent_anywhere(self, seconds_needed: float) -> tuple[Wishes, bool]:
         """Meets the other ranks. Also tells whether the deadline denies one of them that long."""
         run, order, mine = self._run, sorted(URGENT), self.urgent()
         lacking = run.clock() + seconds_needed > self._last_step_at()
-        *flags, lacks = run.ranks.maximum("evaluate", [*(wish in mine for wish in order), lacking])
+        *flags, lacks = run.ranks.maximum(
+            "evaluate or save", [*(wish in mine for wish in order), lacking]
+        )
         return {wish for wish, flag in zip(order, flags, strict=True) if flag}, bool(lacks)
 
     def warn_if_grace_is_short(self) -> None:
@@ -108,6 +107,7 @@ class Triggers:
         run = self._run
         timers = {wish: c.due_at for wish, c in run.schedule.by_wish("save:time").items()}
         timers["save:retry"] = run.saves.retry_at
+        timers["check_save"] = self._saver.check_at
         timers["stop:time_limit"] = self._last_step_at()
         return timers
 

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from torch._C._distributed_c10d import PrefixStore
 
 from trainmon.core.agreement import Agreement
-from trainmon.core.stragglers import Report, Stragglers, total
+from trainmon.core.stragglers import Report, Stragglers, collectives_compare, total
 from trainmon.core.wishes import Wishes
 from trainmon.runtime.channel import TIMEOUT, Channel
 from trainmon.runtime.cutter import StoreCutter
@@ -35,6 +35,8 @@ _CHECK_IN_SECONDS = 30.0
 _MEETING_VALUES = 4
 _HOST_BYTES = 64
 _SHARE_COLUMNS = [Report._fields.index(name) for name in Share._fields]
+
+_SAME_CALLS = "Every rank must make the same calls to step(), batches(), saving() and evaluating()"
 
 _recorders = itertools.count()
 
@@ -57,7 +59,7 @@ class Group(Ranks):
         self._agreement = Agreement()
         self._turn = threading.Condition()
         self._nudged = threading.Event()
-        self._lost = self._parting = False
+        self._lost = self._parting = self._is_patient = False
         self._closing_since: float | None = None
         self._stranded_since: float | None = None
         self._most_collectives = 0
@@ -87,7 +89,8 @@ class Group(Ranks):
     def agreed(self, now: float) -> Wishes:
         step = self._finished_steps()
         with self._turn:
-            self._turn.wait_for(lambda: self._lost or not self._agreement.must_wait(step, now))
+            while not self._lost and self._agreement.must_wait(step, self._wishes(), now):
+                self._turn.wait()
             # Acting alone could hang the others, but a process must still be able to end.
             alone = {w for w in self._wishes() if w.startswith("stop:")} if self._lost else set()
             return self._agreement.due(step) | alone
@@ -99,14 +102,18 @@ class Group(Ranks):
                 self._nudged.set()
             return self._agreement.done(self._finished_steps(), wishes, now) and not self._lost
 
-    def maximum(self, purpose: str, values: Sequence[int]) -> list[int]:
+    def upcoming(self) -> Wishes:
+        with self._turn:
+            return self._agreement.upcoming()
+
+    def maximum(self, purpose: str, values: Sequence[int], *, patient: bool = False) -> list[int]:
         # All meetings have one shape, so ranks that came for different ones can tell.
         tag = zlib.crc32(purpose.encode())
         padded = [*values, *[0] * (_MEETING_VALUES - len(values))]
-        self._stranded_since = None
+        self._stranded_since, self._is_patient = None, patient
         highest, lowest, *maxima = self._meeting.maximum([tag, -tag, *padded])
         if highest != -lowest:
-            reason = f"rank {self.rank} came to {purpose}, while another rank did something else"
+            reason = f"rank {self.rank} came to {purpose}, but another rank did not. {_SAME_CALLS}"
             self._meeting.close(reason)
             raise RanksLostError(reason)
         return maxima[: len(values)]
@@ -117,11 +124,13 @@ class Group(Ranks):
         shared: T = json.loads(bytes(self._meeting.broadcast(list(payload.ljust(length)))))
         return shared
 
-    def add_up(self, *, last: bool = False) -> None:
+    def add_up(self, step: int, *, last: bool = False) -> None:
         self._parting |= last
         report = self._report()
         counts = (report.samples, report.tokens)
-        known = self.maximum("save or stop", [not math.isnan(count) for count in counts])
+        known = self.maximum(
+            f"save or stop at step {step}", [not math.isnan(count) for count in counts]
+        )
         own = [0 if math.isnan(count) else int(count) for count in counts]
         samples, tokens = (
             everyone - mine if is_known else None
@@ -164,7 +173,7 @@ class Group(Ranks):
         if self.rank != 0:
             return False
         most = Report(*reports.max(axis=0))
-        self._most_collectives = int(most.collectives)
+        self._most_collectives = int(most.collectives) if collectives_compare(reports) else 0
         self.summary = self._stragglers.add(reports) or self.summary
         self._count_others(reports[1:])
         return bool(most.wishing)
@@ -195,16 +204,13 @@ class Group(Ranks):
 
     def _stranded(self) -> str | None:
         """Others wait for this rank in the user's collective, while it waits for them in ours."""
-        if self._most_collectives <= _count_collectives():
+        if self._is_patient or self._most_collectives <= _count_collectives():
             self._stranded_since = None
             return None
         self._stranded_since = self._stranded_since or time.monotonic()
         if time.monotonic() - self._stranded_since < STRANDED_SECONDS:
             return None
-        return (
-            f"they wait in a collective that rank {self.rank} has not joined. Every rank must make "
-            "the same calls to step(), batches(), saving() and evaluating()"
-        )
+        return f"they wait in a collective that rank {self.rank} has not joined. {_SAME_CALLS}"
 
     def _closing_too_long(self) -> str | None:
         since = self._closing_since

@@ -42,17 +42,22 @@ class Ranks:
         """Ends that step. True if the next one must call `agreed` too."""
         return False
 
+    def upcoming(self) -> Wishes:
+        """What has been agreed for a step that is yet to end."""
+        return frozenset()
+
     # Every rank calls these at the same point of its loop, and waits there for the others.
     # They raise RanksLostError where that fails.
 
-    def maximum(self, purpose: str, values: Sequence[int]) -> list[int]:
+    def maximum(self, purpose: str, values: Sequence[int], *, patient: bool = False) -> list[int]:
+        """A `patient` rank does not suspect the others of being stuck."""
         return list(values)
 
     def share(self, data: T) -> T:
         """Rank 0's JSON-able data."""
         return data
 
-    def add_up(self, *, last: bool = False) -> None:
+    def add_up(self, step: int, *, last: bool = False) -> None:
         """Makes `others` exact. After the `last` time, ranks may leave without notice."""
 
     def cutter(self, key: str) -> "Cutter":

@@ -5,6 +5,7 @@ any thread while training goes on. Every wait polls: a blocking call would hold 
 lock against the rest of the process. Every wait also ends, and one rank's failure ends them all.
 """
 
+import os
 import secrets
 import socket
 import sys
@@ -20,6 +21,15 @@ def assemble(step: int) -> "Solo | Team":
     """Waits until every rank has come to save `step`."""
     dist = sys.modules.get("torch.distributed")
     if not (dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        if (
+            dist
+            and not dist.is_initialized()
+            and os.environ.get("WORLD_SIZE", "1") not in ("", "1")
+        ):
+            raise RuntimeError(
+                "this is one of several ranks, but it has no process group: destroy that only "
+                "after the Recorder's `with`. If this rank saves by itself, pass alone=True"
+            )
         return Solo()
     store = dist.PrefixStore("trainmon/checkpoints", dist.distributed_c10d._get_default_store())
     return Team(store, dist.get_rank(), dist.get_world_size(), step)

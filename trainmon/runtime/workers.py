@@ -15,6 +15,9 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+# What the loaders of torch and torchdata run, and async_save where it writes from a process.
+_WORKER_TARGETS = ("_worker_loop", "_checkpointing_subprocess")
+
 
 @contextmanager
 def shielding_loader_workers(numbers: Collection[signal.Signals]) -> Iterator[None]:
@@ -41,8 +44,7 @@ def shielding_loader_workers(numbers: Collection[signal.Signals]) -> Iterator[No
 
 
 def _is_loader_worker(process: Any) -> bool:
-    # The name that both torch and torchdata give it.
-    return getattr(getattr(process, "_target", None), "__name__", None) == "_worker_loop"
+    return getattr(getattr(process, "_target", None), "__name__", None) in _WORKER_TARGETS
 
 
 def _start_shielded(
