@@ -192,9 +192,8 @@ def start() -> None:
     bare, imported = (seconds(sys.executable, "-c", code) for code in ("", "import trainmon"))
     print(f"import trainmon: {1000 * (imported - bare):.0f} ms over Python's {1000 * bare:.0f} ms")
     with recorder():
-        print(
-            f"trainmon status: {seconds(Path(sys.executable).with_name('trainmon'), 'status'):.2f} s"
-        )
+        status = seconds(Path(sys.executable).with_name("trainmon"), "status")
+    print(f"trainmon status: {status:.2f} s")
 
 
 if __name__ == "__main__":

@@ -98,6 +98,7 @@ class Recorder:
             self.__exit__(type(error), error, None)
             raise
         self._run.begin()
+        self._conductor.stop_if_complete()
         return self
 
     def __exit__(
@@ -204,6 +205,8 @@ class Recorder:
         """Carries on from a checkpoint. Raises ValueError if the state is damaged or newer."""
         resume.load(self._run, state)
         self._services.resumed()
+        if self._run.entered:
+            self._conductor.stop_if_complete()
 
     @property
     def due(self) -> Due:

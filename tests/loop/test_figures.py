@@ -93,6 +93,7 @@ def test_the_phases_add_up_and_never_fall(recorder, clock, action):
     }  # fmt: skip
     assert (status.elapsed_seconds, status.seconds_per_step) == (clock.now, 5)
     assert [s.phase for s in seen[:4]] == ["startup", "startup", "data", "compute"]
+    assert [sum(s.phase_seconds.values()) for s in seen[:4]] == [5, 13, 15, 18]
     for phase in status.phase_seconds:
         series = [s.phase_seconds[phase] for s in [*seen, status]]
         assert series == sorted(series)

@@ -1,5 +1,6 @@
 """Settings as people write them, and the likely mistakes, each of which must say what to do."""
 
+import asyncio
 import signal
 
 import numpy as np
@@ -39,6 +40,8 @@ def test_an_argument_beats_a_variable_and_a_blank_variable_is_unset(monkeypatch)
         ({"total_steps": 10.5}, ValueError, "total_steps: .*fractional"),
         ({"signals": ["KILL"]}, ValueError, "signals: SIGKILL"),
         ({"save_evry": "1m"}, TypeError, "did you mean save_every"),
+        ({"checkpoint_every": "1m"}, TypeError, "did you mean save_every"),
+        ({"save": asyncio.sleep}, TypeError, "can't be `async`"),
         ({"save": "checkpoints/"}, TypeError, r"save\(step\)"),
         ({"evaluate": lambda: None}, TypeError, r"evaluate\(step\)"),
     ],

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 from trainmon import Due
@@ -224,6 +226,55 @@ def test_batches_inside_an_evaluation_count_nothing(recorder, fit):
     with recorder(total_epochs=1, evaluate=evaluate, eval_every="2 steps") as rec:
         fit(rec, range(5))
     assert (rec.status().scalars, rec.status().observed_epoch_batches) == ({"seen": 500}, 5)
+
+
+@pytest.mark.parametrize("with_epochs", [False, True])
+def test_a_validation_pass_outside_an_evaluation_costs_no_training(recorder, warnings, with_epochs):
+    training, validation = range(100), range(10)
+    with recorder(total_epochs=4) as rec:
+        for _ in rec.epochs() if with_epochs else range(4):
+            for _ in rec.batches(training):
+                rec.step()
+            list(rec.batches(validation))
+    assert (rec.status().step, rec.status().observed_epoch_batches) == (400, 100)
+    assert ["rec.evaluating()" in warning for warning in warnings()] == [True]
+
+
+def test_an_endless_loop_of_passes_does_not_spin(recorder, monkeypatch):
+    def script():
+        while True:
+            for _ in rec.batches(range(3)):
+                rec.step()
+
+    monkeypatch.setattr("trainmon.loop.passes._MAX_PASSES_AFTER_THE_END", 100)
+    with pytest.raises(RuntimeError, match=r"rec\.due\.stop"), recorder(total_steps=5) as rec:
+        script()
+
+
+@pytest.mark.parametrize("asker", ["evaluate", "body"])
+def test_early_stopping_takes_no_further_step(recorder, action, asker):
+    def ask(place):
+        if place == asker:
+            rec.request_stop()
+
+    save = action()
+    settings = {"evaluate": lambda step: ask("evaluate"), "eval_every": "1 epoch"}
+    with recorder(total_epochs=9, save=save, **settings) as rec:
+        for _ in rec.epochs():
+            for _ in rec.batches(range(3)):
+                rec.step()
+            ask("body")
+    assert (save.steps, rec.status().stop_reason) == ([3], "requested")
+
+
+def test_batches_drawn_in_groups_leave_no_step_untimed(recorder, clock):
+    with recorder(total_epochs=2) as rec:
+        for _ in rec.epochs():
+            batches = rec.batches(range(10))
+            while list(itertools.islice(batches, 4)):
+                clock.advance(1)
+                rec.step()
+    assert (rec.status().seconds_per_step, rec.status().phase_seconds["compute"]) == (1, 6)
 
 
 def test_a_loop_that_never_calls_step_is_told_and_does_not_spin(recorder, warnings):

@@ -107,6 +107,22 @@ def test_a_finished_run_resumes_as_finished(recorder, action):
     assert second.status().stop_reason == "completed"
 
 
+def test_a_loop_without_batches_also_finds_it_finished(recorder):
+    first = recorder(total_steps=4)
+    fit(first, range(10))
+    with resumed(recorder, first, total_steps=4) as second:
+        assert second.due.stop
+
+
+def test_a_loader_that_has_become_shorter_than_the_saved_place(recorder, warnings):
+    first = recorder(total_epochs=3)
+    fit(first, range(100), stop_at=80)
+    second = resumed(recorder, first, total_epochs=3)
+    fit(second, range(50))
+    assert (second.status().step, second.status().observed_epoch_batches) == (180, 50)
+    assert warnings() == []
+
+
 def test_rates_and_counters_start_afresh_and_totals_carry_on(recorder, train):
     with recorder() as first:
         train(first, 1, tokens=10**9)

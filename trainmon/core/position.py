@@ -64,10 +64,14 @@ class Position:
         if scale != 1:
             if world_size != self.world_size:
                 self.batches = self.batches_at_step = int(self.batches * scale)
-            self._anchor_step, self._anchor_batches = self.step, self.batches
+            self.distrust_epoch()
             self._measured_epochs = self._measured_steps = 0
             self.observed_batches = None
         self.world_size = world_size
+
+    def distrust_epoch(self) -> None:
+        """The epoch under way will not show how many steps an epoch has."""
+        self._anchor_step, self._anchor_batches = self.step, self.batches
 
     def place(self) -> Place:
         """Where a resume would carry on."""

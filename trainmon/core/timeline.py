@@ -54,6 +54,11 @@ class Timeline:
             self.step_began = now
             self.undecided = False
 
+    def end_pause_as_work(self, now: float) -> None:
+        """A step has ended in a pause, which therefore was part of it."""
+        self._pause_began = now
+        self.switch(None, now)
+
     def paused_seconds(self, phase: Phase) -> float:
         return self._paused[phase]
 
@@ -64,7 +69,9 @@ class Timeline:
         totals["data"] = data_seconds + (0.0 if fetch_began is None else now - fetch_began)
         if self.pause:
             totals[self.pause] += now - self._pause_began
-        if not self.undecided:
-            totals["compute"] = now - self.origin - sum(totals.values())
-        self._reported = {phase: max(totals[phase], self._reported[phase]) for phase in PHASES}
-        return self._reported
+        # Time that has been shown in one phase stays there, even if it later proves to be work.
+        totals = {phase: max(totals[phase], self._reported[phase]) for phase in PHASES}
+        rest = now - self.origin - sum(totals.values())
+        totals["startup" if self.undecided else "compute"] += max(0.0, rest)
+        self._reported = totals
+        return totals

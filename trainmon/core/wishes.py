@@ -27,6 +27,8 @@ Wishes = Set[Wish]
 
 WISHES: tuple[Wish, ...] = get_args(Wish)
 URGENT: Wishes = frozenset({"stop:time_limit", "stop:signal"})
+# What does not wait for another step, where it comes up in an evaluation or after an epoch.
+PROMPT: Wishes = frozenset({*URGENT, "stop:requested", "save:final", "save:request"})
 
 # Where several come at one step, the first names the save or the stop. A run that is complete or
 # was asked to stop must not be run again, so those reasons come before a signal.

@@ -61,7 +61,8 @@ class Conductor:
                 "For scalars there, use record()"
             )
         run.position.pass_ended = False  # a last step on the batches left over from accumulation
-        run.switch(None)
+        with run.lock:
+            run.timeline.end_pause_as_work(run.clock())
 
     def after_step(self, now: float) -> Due:
         run, triggers = self._run, self.triggers
@@ -98,7 +99,8 @@ class Conductor:
         if ("save:epoch" in wishes or is_last) and not self.saver.has_callback:
             self.saver.save("epoch" if "save:epoch" in wishes else "final")
 
-    def end_epoch(self) -> None:
+    def end_epoch(self, *, after_body: bool = False) -> None:
+        """`after_body` says that the loop has nothing left to do for this epoch."""
         run = self._run
         with run.lock:
             run.position.finish_epoch()
@@ -106,7 +108,10 @@ class Conductor:
         if run.position.plan_met:
             wishes.add("stop:completed")
         # A loop that saves by itself may not look at `rec.due` again, so its next step stops it.
-        self._act(wishes, may_hurry=self.saver.has_callback)
+        may_hurry = self.saver.has_callback
+        if after_body and may_hurry:
+            wishes |= self.triggers.prompt_anywhere()
+        self._act(wishes, may_hurry=may_hurry)
         self.triggers.read_timers(run.clock())
         self._epoch_evaluation_offered = "evaluate" in wishes
         run.alarm.ring()
@@ -114,6 +119,12 @@ class Conductor:
     def stop(self, wish: Wish) -> None:
         """Ends the run here, for a reason that every rank has."""
         self._act({wish})
+
+    def stop_if_complete(self) -> None:
+        """For a run that had met its plan before it resumed."""
+        run = self._run
+        if run.stop_reason is None and run.position.plan_met and self.triggers.completes_plan:
+            self.stop("stop:completed")
 
     def finish(self) -> None:
         """The orderly end of the `with`."""
@@ -149,8 +160,8 @@ class Conductor:
         if "log" in wishes:
             self._write_log()
         if "evaluate" in wishes:
-            urgent = self._evaluate(wishes)
-            wishes = wishes | urgent if may_hurry else wishes
+            meanwhile = self._evaluate(wishes)
+            wishes = wishes | meanwhile if may_hurry else wishes
         if reason := stop_reason(wishes):
             self._stop(reason, wishes)
         elif trigger := save_trigger(wishes) or self.saver.postponed:
@@ -164,7 +175,7 @@ class Conductor:
         """A signal may have come during this save, or it may use up the time."""
         left_to_the_loop = self._run.saves.blocked_seconds if self.saver.offered else None
         urgent, too_long = self.triggers.urgent_anywhere(left_to_the_loop or 0.0)
-        wishes = urgent | {"stop:time_limit"} if too_long else urgent
+        wishes: Wishes = {*urgent, "stop:time_limit"} if too_long else urgent
         if reason := stop_reason(wishes):
             self._stop(reason, wishes)
 
@@ -190,7 +201,7 @@ class Conductor:
             self._signal_answered_at = min(self._signal_answered_at, run.clock())
 
     def _evaluate(self, wishes: Wishes) -> Wishes:
-        """Returns the reasons to stop that came up meanwhile."""
+        """Returns the reasons to save or stop that came up meanwhile."""
         run, evaluator = self._run, self.evaluator
         if evaluator.evaluated_step == run.position.step:
             return frozenset()
@@ -204,7 +215,7 @@ class Conductor:
         else:
             evaluator.evaluate()
             if evaluator.has_callback:
-                urgent, _ = self.triggers.urgent_anywhere(0.0)
+                return self.triggers.prompt_anywhere()
         return urgent
 
     def _write_log(self) -> None:
@@ -233,7 +244,7 @@ class Conductor:
         """What the loop left undone lapses. An epoch's end is easy to miss, so it comes again."""
         again = self._epoch_evaluation_offered and self.evaluator.offered
         self._log_offered = self._epoch_evaluation_offered = False
-        self.evaluator.withdraw_offer()
+        self.evaluator.withdraw_offer(warn=not again)
         self.saver.withdraw_offer()
         return {"evaluate"} if again else frozenset()
 

@@ -26,6 +26,7 @@ class Evaluator:
         self._offered: list[str] | None = None  # the requests behind Due.evaluate
         self._cutters: list[Cutter] | None = None  # while evaluating: one for each pass
         self._begun = 0
+        self._cut_step: int | None = None
         self.evaluated_step: int | None = None
         self.impossible: str | None = None  # why a framework has nothing to evaluate
 
@@ -43,7 +44,10 @@ class Evaluator:
 
     @property
     def was_cut(self) -> bool:
-        return any(cutter.was_cut() for cutter in self._cutters or ())
+        """Also just after it, where a loop may go on to record its score."""
+        if self._cutters is None:
+            return self._cut_step == self._run.position.step
+        return any(cutter.was_cut() for cutter in self._cutters)
 
     def evaluate(self) -> None:
         run = self._run
@@ -67,10 +71,12 @@ class Evaluator:
         run.requests.finish(requests, error=reason)
         run.schedule.evaluate.restarted = run.clock()
 
-    def withdraw_offer(self) -> None:
+    def withdraw_offer(self, *, warn: bool) -> None:
         requests, self._offered = self._offered, None
-        if requests:
+        if requests is not None:
             self._run.requests.finish(requests, error=_IGNORED)
+            if warn:
+                self._run.warn(_IGNORED, once="ignored evaluation")
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -94,6 +100,7 @@ class Evaluator:
             run.schedule.evaluate.restarted = run.clock()
             run.alarm.ring()
         if was_cut:
+            self._cut_step = step
             run.note("evaluate", "Cut an evaluation short, to save in time")
             logger.info("cut the evaluation at step %d short, to save in time", step)
             run.requests.finish(requests, error="cut short, to save in time")

@@ -1,10 +1,12 @@
 """The loop's epochs, and its passes over the data."""
 
+import copy
 import logging
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TypeVar
 
+from trainmon.core.position import Position
 from trainmon.loop.conductor import Conductor
 from trainmon.loop.run import Run
 from trainmon.runtime import loaders
@@ -13,7 +15,8 @@ logger = logging.getLogger("trainmon")
 T = TypeVar("T")
 
 _MAX_ACCUMULATION = 10_000
-_CALL_STEP = "call rec.step() once after each optimizer step"
+_MAX_PASSES_AFTER_THE_END = 2_000_000  # `range(10**6)` is a common way to write "enough epochs"
+CALL_STEP = "call rec.step() once after each optimizer step"
 
 
 class Passes:
@@ -26,13 +29,16 @@ class Passes:
         self._open = False  # a pass has begun, and has not reached its end
         self._ran_dry_at: int | None = None  # the step at which a bare pass reached its end
         self._to_skip = 0
-        self._stepless_batches = 0
+        self._stepless_batches = self._passes_after_the_end = 0
+        self._training_loader: int | None = None  # the id of the last one that brought steps
         self._short_rank: int | None = None
 
     def check_may_begin(self, call: str) -> None:
         run = self._run
         run.check_live(call)
-        if run.stop_reason in ("requested", "signal", "time_limit"):
+        self._passes_after_the_end += run.stop_reason is not None
+        is_spinning = self._passes_after_the_end > _MAX_PASSES_AFTER_THE_END
+        if is_spinning or run.stop_reason in ("requested", "signal", "time_limit"):
             raise RuntimeError(
                 f"{call} began a new training pass after a stop ({run.stop_reason}). Put "
                 "`if rec.due.stop: break` after the inner loop, before any other work"
@@ -53,7 +59,7 @@ class Passes:
                 if before == (position.step, self._begun) and position.total_epochs is None:
                     self._run_out()  # a body that draws from a spent loader of its own
                     return
-                self._conductor.end_epoch()
+                self._conductor.end_epoch(after_body=True)
         finally:
             self._inside_epochs = False
 
@@ -64,6 +70,7 @@ class Passes:
         if not self._may_train():
             return
         declared, is_even = self._agree_on_length(loader)
+        before, ran_dry_at = copy.copy(position), self._ran_dry_at
         is_resumed, clock = self._begin(declared), run.clock
         this_pass, first = self._begun, 0 if is_resumed else position.batches
         knows_length = skip or not position.batches
@@ -90,15 +97,23 @@ class Passes:
         finally:
             if this_pass == self._begun:  # an abandoned pass may be collected much later
                 self._leave()
-        self._end(position.batches - first, declared, is_resumed=is_resumed, learn=knows_length)
+        length = position.batches - first
+        if position.step > before.step:
+            self._training_loader = id(loader)
+        elif length and self._training_loader not in (None, id(loader)):
+            self._open, self._ran_dry_at = False, ran_dry_at
+            self._disown(before)
+            return
+        self._end(length, declared, is_resumed=is_resumed, learn=knows_length)
 
     def finish(self) -> None:
         """The `with` is ending. If the data ended first, and short of the plan, that is why."""
         run, position = self._run, self._run.position
         if not run.stop_reason and position.total_steps and self._ran_dry_at == position.step:
             self._run_out()
-        if not run.steps_here and position.batches != position.batches_at_step:
-            run.warn(f"no step was recorded: {_CALL_STEP}", once="no step")
+        had_work = position.batches != position.batches_at_step or position.total_steps
+        if not run.steps_here and not run.stop_reason and had_work:
+            run.warn(f"no step was recorded: {CALL_STEP}", once="no step")
 
     def _may_train(self) -> bool:
         run = self._run
@@ -140,6 +155,8 @@ class Passes:
         if loaders.keeps_own_place(loader) or not skip:
             if is_resumed and not self._to_skip:
                 source = loaders.once_more_if_empty(loader)
+            if self._to_skip and not skip:
+                run.position.distrust_epoch()
             self._to_skip = 0
         elif self._to_skip:
             source = self._skip(loader)
@@ -148,13 +165,23 @@ class Passes:
     def _skip(self, loader: Iterable[T]) -> Iterator[T]:
         run = self._run
         logger.info("skipping %d batches of epoch %d to resume", self._to_skip, run.position.epoch)
+        if loaders.shuffles_afresh(loader):
+            logger.info(
+                "with shuffle=True these are other batches than before, unless each epoch is "
+                "seeded. A DistributedSampler(data, num_replicas=1, rank=0) keeps its order"
+            )
         with run.pausing("startup"):
             source = iter(loader)
             for _ in islice(source, self._to_skip):
+                self._to_skip -= 1
                 run.timeline.marked = run.clock()
-                if run.signals.received and run.ranks.size == 1:
-                    self._conductor.stop("stop:signal")
-                    break
+                if run.ranks.size == 1 and (urgent := self._conductor.triggers.urgent()):
+                    self._conductor.stop(min(urgent))
+                    return source
+        if self._to_skip and run.ranks.size == 1:  # the loader has become shorter
+            run.position.batches -= self._to_skip
+            run.position.batches_at_step = run.position.batches
+            run.position.distrust_epoch()
         self._to_skip = 0
         run.schedule.restart(run.clock())
         return source
@@ -207,6 +234,17 @@ class Passes:
             self._conductor.end_epoch()
             self._ran_dry_at = position.step
 
+    def _disown(self, before: Position) -> None:
+        """That pass was no training, and must not count as an epoch or a part of one."""
+        position = self._run.position
+        position.batches, position.pass_ended = before.batches, before.pass_ended
+        position.declared_batches = before.declared_batches
+        self._run.warn(
+            "a pass over another loader took no step. If it is an evaluation, put it inside "
+            "`with rec.evaluating():`, so that it is timed as one",
+            once="stray pass",
+        )
+
     def _learn(self, length: int, declared: int | None) -> None:
         run = self._run
         is_news = run.position.observed_batches != run.position.batches
@@ -224,8 +262,8 @@ class Passes:
             return
         self._stepless_batches += length
         if self._stepless_batches > _MAX_ACCUMULATION and self._begun > 1:
-            raise RuntimeError(f"{self._stepless_batches} batches and no step: {_CALL_STEP}")
-        self._run.warn(f"a whole pass went by without a step: {_CALL_STEP}", once="no step")
+            raise RuntimeError(f"{self._stepless_batches} batches and no step: {CALL_STEP}")
+        self._run.warn(f"a whole pass went by without a step: {CALL_STEP}", once="no step")
 
     def _run_out(self, where: str = "") -> None:
         run = self._run

@@ -128,6 +128,8 @@ def read_settings(**arguments: object) -> Settings:
 def check_callbacks(**callbacks: Callable[..., object] | None) -> None:
     """Now, rather than when the first save is due and hours of work depend on it."""
     for name, callback in callbacks.items():
+        if inspect.iscoroutinefunction(callback):
+            raise TypeError(f"{name} can't be `async`: nothing in a training loop would await it")
         try:
             if callback is not None:
                 with suppress(ValueError):  # a built-in may have no signature
@@ -153,6 +155,7 @@ def _is_from_kubernetes(name: str) -> bool:
 
 def _suggestion(name: str, spelling: Literal["argument", "variable"] = "argument") -> str:
     others = ["save", "evaluate", "log", "clock"] if spelling == "argument" else ["dir"]
+    name = name.replace("checkpoint", "save").replace("ckpt", "save")
     for close in difflib.get_close_matches(name, [*Settings.model_fields, *others], n=1):
         return f": did you mean {close if spelling == 'argument' else PREFIX + close.upper()}?"
     return ""

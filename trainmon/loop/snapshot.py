@@ -156,7 +156,7 @@ def _own_share(run: Run) -> Share:
 
 
 def _eta(run: Run, now: float, step: int, planned_steps: int | None) -> Eta | None:
-    if planned_steps is None:
+    if planned_steps is None or run.stop_reason == "data_exhausted":
         return None
     if run.position.plan_met:
         return Eta(0.0, 0.0, 0.0)

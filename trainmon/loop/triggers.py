@@ -4,7 +4,7 @@ import math
 
 from trainmon.core import agreement
 from trainmon.core.intervals import format_duration
-from trainmon.core.wishes import URGENT, Wish, Wishes
+from trainmon.core.wishes import PROMPT, URGENT, Wish, Wishes
 from trainmon.loop.run import Run
 from trainmon.loop.saver import Saver
 
@@ -81,12 +81,12 @@ class Triggers:
 
     def urgent_anywhere(self, seconds_needed: float) -> tuple[Wishes, bool]:
         """Meets the other ranks. Also tells whether the deadline denies one of them that long."""
-        run, order, mine = self._run, sorted(URGENT), self.urgent()
-        lacking = run.clock() + seconds_needed > self._last_step_at()
-        *flags, lacks = run.ranks.maximum(
-            "evaluate or save", [*(wish in mine for wish in order), lacking]
-        )
-        return {wish for wish, flag in zip(order, flags, strict=True) if flag}, bool(lacks)
+        wishes, lacks_time = self._meet(seconds_needed)
+        return wishes & URGENT, lacks_time
+
+    def prompt_anywhere(self) -> Wishes:
+        """Meets the other ranks. Has their requests to save or stop too, as by early stopping."""
+        return self._meet(0.0)[0]
 
     def warn_if_grace_is_short(self) -> None:
         run = self._run
@@ -102,6 +102,12 @@ class Triggers:
                 "an earlier signal, and say so with grace_period",
                 once="grace",
             )
+
+    def _meet(self, seconds_needed: float) -> tuple[Wishes, bool]:
+        run, order, mine = self._run, sorted(PROMPT), self.urgent() | self.wishes()
+        lacking = run.clock() + seconds_needed > self._last_step_at()
+        *flags, lacks = run.ranks.maximum("act", [*(wish in mine for wish in order), lacking])
+        return {wish for wish, flag in zip(order, flags, strict=True) if flag}, bool(lacks)
 
     def _timers(self) -> dict[Wish, float]:
         run = self._run

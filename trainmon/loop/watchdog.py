@@ -6,6 +6,7 @@ from pathlib import Path
 
 from trainmon.core.intervals import format_duration
 from trainmon.core.stalls import Stall
+from trainmon.loop.passes import CALL_STEP
 from trainmon.loop.run import Run
 from trainmon.runtime.rundir import write_stacks
 from trainmon.runtime.stacks import format_stacks
@@ -20,9 +21,12 @@ class Watchdog:
         self._reported: Stall | None = None
 
     def look(self) -> None:
+        run = self._run
+        if not run.steps_here and run.position.batches - run.position.batches_at_step > 1024:
+            run.warn(f"many batches and no step yet: {CALL_STEP}", once="no step")
         # It takes two looks. After a native call that held the GIL, or a suspended process, this
         # thread may wake just before the loop shows that it is alive.
-        stall = self._run.stall()
+        stall = run.stall()
         confirmed = stall == self._suspected and stall != self._reported
         self._suspected = stall
         if stall and confirmed:

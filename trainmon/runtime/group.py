@@ -32,7 +32,7 @@ ROUND_SECONDS = 0.25
 STRANDED_SECONDS = 15.0
 _CLOSE_SECONDS = 2.0
 _CHECK_IN_SECONDS = 30.0
-_MEETING_VALUES = 4
+_MEETING_VALUES = 6
 _HOST_BYTES = 64
 _SHARE_COLUMNS = [Report._fields.index(name) for name in Share._fields]
 

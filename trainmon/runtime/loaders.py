@@ -35,6 +35,12 @@ def keeps_own_place(loader: object) -> bool:
     return hasattr(getattr(loader, "base_dataloader", loader), "load_state_dict")
 
 
+def shuffles_afresh(loader: object) -> bool:
+    """Whether its order comes from the global random state, as with `shuffle=True`."""
+    data, sampler = sys.modules.get("torch.utils.data"), getattr(loader, "sampler", None)
+    return data is not None and isinstance(sampler, data.RandomSampler) and not sampler.generator
+
+
 def set_epoch(loader: object, epoch: int) -> None:
     """Without this, a DistributedSampler deals the same order in every epoch."""
     batch_sampler = getattr(loader, "batch_sampler", None)
