@@ -10,8 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from trainmon.runtime.files import make_public_folder
-from trainmon.runtime.layout import RunDirectory
+from trainmon.runtime.directory.files import make_public_folder
+from trainmon.runtime.directory.layout import RunDirectory
 
 
 def main() -> int:

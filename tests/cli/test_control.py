@@ -24,8 +24,8 @@ from trainmon.cli import commands
 from trainmon.cli.errors import CommandError
 from trainmon.cli.find import find_run
 from trainmon.cli.runs import Order
-from trainmon.runtime.layout import RunDirectory
-from trainmon.runtime.rundir import RunFolder
+from trainmon.runtime.directory.layout import RunDirectory
+from trainmon.runtime.directory.rundir import RunFolder
 
 pytestmark = pytest.mark.slow
 
@@ -181,7 +181,7 @@ def test_a_port_taken_by_another_run_is_sent_nothing(refusal, train, calls):
 
 def test_another_hosts_loopback_is_not_even_tried(trainmon, refusal, train, calls, monkeypatch):
     run = train()
-    monkeypatch.setattr("trainmon.runtime.owner.Owner.is_on_this_host", False)
+    monkeypatch.setattr("trainmon.runtime.directory.owner.Owner.is_on_this_host", False)
     assert trainmon("status").out.startswith("gpt  ")
     assert trainmon("checkpoint").code == 0
     assert "listens only on the loopback of" in refusal("stacks")

@@ -11,8 +11,8 @@ from tests.runs import a_status, age, change_owner
 from tests.support import free_port
 from trainmon.cli.decode import decode_status
 from trainmon.core.status import Checkpoint, Event, Ranks, RankStatus
-from trainmon.runtime import layout
-from trainmon.runtime.rundir import RunFolder
+from trainmon.runtime.directory import layout
+from trainmon.runtime.directory.rundir import RunFolder
 from trainmon.version import __version__
 
 SLOWEST = RankStatus(3, "node2", lag_seconds=0.2, data_wait_seconds=0.1)

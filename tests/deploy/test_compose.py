@@ -83,7 +83,7 @@ def test_every_file_that_a_container_is_told_of_is_mounted():
     [{}, {"XDG_STATE_HOME": "/state"}, {"TRAINMON_DIR": "/my runs"}, {"TRAINMON_DIR": ""}],
 )
 def test_prometheus_sees_the_targets_where_runs_write_them(environment, monkeypatch):
-    from trainmon.runtime.layout import RunDirectory
+    from trainmon.runtime.directory.layout import RunDirectory
 
     environment = {"HOME": "/home/user", **environment}
     prometheus = services(**environment)["prometheus"]

@@ -177,7 +177,7 @@ def uneven(first, second, accumulate):
 
 def meetings(kind):
     """How often the ranks wait for each other in a pass of 50 batches."""
-    from trainmon.runtime.group import Group
+    from trainmon.runtime.distributed.group import Group
 
     purposes, maximum = [], Group.maximum
     Group.maximum = lambda *args, **kw: purposes.append(args[1]) or maximum(*args, **kw)
@@ -289,7 +289,7 @@ def rank_dies():
 
 
 def stranded_in_a_save():
-    from trainmon.runtime import group
+    from trainmon.runtime.distributed import group
 
     def save(step):
         if RANK == 1:

@@ -13,8 +13,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
-from trainmon.runtime import team
 from trainmon.runtime.checkpoints import Checkpoints
+from trainmon.runtime.distributed import team
 
 root = Path(sys.argv[1])
 dist.init_process_group("gloo")

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import eventually, free_port
 from trainmon.runtime.checkpoints import Checkpoints
-from trainmon.runtime.team import Team
+from trainmon.runtime.distributed.team import Team
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("checkpoints on ranks")]
 

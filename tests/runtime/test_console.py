@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from tests.runs import URL, a_status
 from tests.support import eventually
 from trainmon.core.status import Checkpoint
-from trainmon.runtime import bar, text
-from trainmon.runtime.console import Console
-from trainmon.runtime.stderr import shared
+from trainmon.runtime.terminal import bar, text
+from trainmon.runtime.terminal.console import Console
+from trainmon.runtime.terminal.stderr import shared
 
 logger = logging.getLogger("trainmon")
 
@@ -218,8 +218,8 @@ def test_a_broken_stderr_changes_not_even_the_exit_code(fault):
     script = f"""
 import os, sys, time
 from tests.runs import a_status
-from trainmon.runtime.console import Console
-from trainmon.runtime.stderr import shared
+from trainmon.runtime.terminal.console import Console
+from trainmon.runtime.terminal.stderr import shared
 with Console(a_status, progress=True) as console:
     console.start_bar()
     {fault}

@@ -4,8 +4,8 @@ import pytest
 
 from trainmon.core.intervals import Every
 from trainmon.core.requests import Requests
-from trainmon.runtime import mailbox
-from trainmon.runtime.mailbox import Letter, Mailbox
+from trainmon.runtime.directory import mailbox
+from trainmon.runtime.directory.mailbox import Letter, Mailbox
 
 
 @pytest.fixture

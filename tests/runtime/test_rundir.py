@@ -20,9 +20,9 @@ from tests.runs import URL, a_status, age, change_owner
 from tests.support import eventually
 from trainmon.core.requests import Requests
 from trainmon.core.status import Checkpoint
-from trainmon.runtime import layout
-from trainmon.runtime.layout import PublishedRun, RunDirectory
-from trainmon.runtime.rundir import RunFolder, write_stacks
+from trainmon.runtime.directory import layout
+from trainmon.runtime.directory.layout import PublishedRun, RunDirectory
+from trainmon.runtime.directory.rundir import RunFolder, write_stacks
 
 RUN_ID = "ab" * 16
 

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 
 from trainmon.cli.errors import CommandError
 from trainmon.cli.runs import Run, RunInFolder
-from trainmon.runtime import files, layout
+from trainmon.runtime.directory import files, layout
 
 _REDIRECT = """<!doctype html>
 <meta charset="utf-8">

@@ -18,8 +18,8 @@ from trainmon.cli.runs import Order, Run, RunInFolder, Sighting
 from trainmon.cli.status import show_status
 from trainmon.core.intervals import parse_duration, parse_every
 from trainmon.core.requests import Request
-from trainmon.runtime.layout import RunDirectory
-from trainmon.runtime.text import join, printable
+from trainmon.runtime.directory.layout import RunDirectory
+from trainmon.runtime.terminal.text import join, printable
 from trainmon.version import __version__
 
 WATCH_SECONDS = 1.0

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from trainmon.cli.errors import CommandError
 from trainmon.cli.runs import Run, RunAtAddress, RunInFolder
-from trainmon.runtime.layout import PublishedRun, RunDirectory
+from trainmon.runtime.directory.layout import PublishedRun, RunDirectory
 
 _ADDRESS = re.compile(r"https?://.*|[^\s/]+:\d+/?", re.IGNORECASE)
 _NAMES_SHOWN = 8

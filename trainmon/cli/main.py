@@ -8,7 +8,7 @@ import sys
 
 from trainmon.cli.errors import CommandError
 from trainmon.cli.status import show_status
-from trainmon.runtime.text import printable
+from trainmon.runtime.terminal.text import printable
 
 
 def main() -> None:

@@ -14,9 +14,10 @@ from trainmon.cli.errors import CommandError, UnreachableError
 from trainmon.core.intervals import format_duration
 from trainmon.core.requests import Action, Request
 from trainmon.core.status import Status
-from trainmon.runtime import files, layout, text
-from trainmon.runtime.layout import PublishedRun, RunState
-from trainmon.runtime.mailbox import Letter
+from trainmon.runtime.directory import files, layout
+from trainmon.runtime.directory.layout import PublishedRun, RunState
+from trainmon.runtime.directory.mailbox import Letter
+from trainmon.runtime.terminal import text
 
 _POLL_SECONDS = 0.1
 _PROBE_SECONDS = 2.0  # a port that takes longer counts as out of reach

@@ -11,8 +11,8 @@ from rich.text import Text
 from trainmon.cli.runs import Sighting
 from trainmon.core.intervals import format_duration, plural
 from trainmon.core.status import Status
-from trainmon.runtime import text
-from trainmon.runtime.bar import gauge
+from trainmon.runtime.terminal import text
+from trainmon.runtime.terminal.bar import gauge
 
 _GAUGE_COLUMNS = 30
 _PIPE_COLUMNS = 2000

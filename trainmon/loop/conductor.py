@@ -14,7 +14,7 @@ from trainmon.loop.saver import Saver
 from trainmon.loop.snapshot import snapshot
 from trainmon.loop.triggers import Triggers
 from trainmon.runtime import cuda
-from trainmon.runtime.ranks import Ranks, RanksLostError, world_size
+from trainmon.runtime.distributed.ranks import Ranks, RanksLostError, world_size
 
 logger = logging.getLogger("trainmon")
 

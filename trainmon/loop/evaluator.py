@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from trainmon.core.intervals import format_duration
 from trainmon.loop.run import Run
-from trainmon.runtime.ranks import Cutter
+from trainmon.runtime.distributed.ranks import Cutter
 
 logger = logging.getLogger("trainmon")
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from trainmon.core.state import FORMAT_VERSION, History, State, read_state
 from trainmon.core.status import Checkpoint
 from trainmon.loop.run import Run
 from trainmon.loop.snapshot import add_known, job_share
-from trainmon.runtime.rundir import RunFolder
+from trainmon.runtime.directory.rundir import RunFolder
 
 logger = logging.getLogger("trainmon")
 

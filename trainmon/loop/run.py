@@ -23,7 +23,7 @@ from trainmon.core.steps import Steps
 from trainmon.core.timeline import Timeline
 from trainmon.loop.settings import Settings
 from trainmon.runtime import process
-from trainmon.runtime.ranks import Ranks
+from trainmon.runtime.distributed.ranks import Ranks
 from trainmon.runtime.signals import Signals
 from trainmon.runtime.slurm import SlurmJob
 from trainmon.runtime.values import MAX_NAME_CHARACTERS, MAX_SCALARS, Counts, Scalars

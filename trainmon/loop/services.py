@@ -21,9 +21,9 @@ from trainmon.loop.run import Run
 from trainmon.loop.settings import warn_of_misspelt_variables
 from trainmon.loop.snapshot import freeze, report, snapshot
 from trainmon.loop.watchdog import Watchdog
-from trainmon.runtime import ranks
-from trainmon.runtime.console import Console
-from trainmon.runtime.rundir import RunFolder
+from trainmon.runtime.directory.rundir import RunFolder
+from trainmon.runtime.distributed import ranks
+from trainmon.runtime.terminal.console import Console
 from trainmon.runtime.ticker import Ticker
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class Services:
     def _join_ranks(self) -> None:
         run = self._run
         if run.settings.distributed and ranks.world_size() > 1:
-            from trainmon.runtime.group import Group
+            from trainmon.runtime.distributed.group import Group
 
             group = Group(
                 self._conductor.triggers.wishes,

@@ -10,7 +10,7 @@ from trainmon.core.eta import Eta
 from trainmon.core.status import Counters, FrozenDict, Status
 from trainmon.loop.run import Run
 from trainmon.runtime import cuda, process
-from trainmon.runtime.ranks import Share
+from trainmon.runtime.distributed.ranks import Share
 
 if TYPE_CHECKING:
     from trainmon.core.stragglers import Report

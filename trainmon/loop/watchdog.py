@@ -8,7 +8,7 @@ from trainmon.core.intervals import format_duration
 from trainmon.core.stalls import Stall
 from trainmon.loop.passes import CALL_STEP
 from trainmon.loop.run import Run
-from trainmon.runtime.rundir import write_stacks
+from trainmon.runtime.directory.rundir import write_stacks
 from trainmon.runtime.stacks import format_stacks
 
 logger = logging.getLogger("trainmon")

@@ -20,7 +20,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainmon.runtime.team import Solo, Team, assemble
+from trainmon.runtime.distributed.team import Solo, Team, assemble
 
 logger = logging.getLogger("trainmon")
 

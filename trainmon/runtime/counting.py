@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from operator import length_hint
 
-from trainmon.runtime import stderr
+from trainmon.runtime.terminal import stderr
 
 
 def count_batches(iterable: Iterable[object]) -> int:
@@ -24,7 +24,7 @@ def count_batches(iterable: Iterable[object]) -> int:
     count = 0
     with random_state_kept(iterable), ExitStack() as stack:
         if stderr.is_terminal():
-            from trainmon.runtime.bar import Bar, Frame
+            from trainmon.runtime.terminal.bar import Bar, Frame
 
             declared = length_hint(iterable)
 

@@ -21,9 +21,9 @@ from torch._C._distributed_c10d import PrefixStore
 from trainmon.core.agreement import Agreement
 from trainmon.core.stragglers import Report, Stragglers, collectives_compare, total
 from trainmon.core.wishes import Wishes
-from trainmon.runtime.channel import TIMEOUT, Channel
-from trainmon.runtime.cutter import StoreCutter
-from trainmon.runtime.ranks import Cutter, Ranks, RanksLostError, Share
+from trainmon.runtime.distributed.channel import TIMEOUT, Channel
+from trainmon.runtime.distributed.cutter import StoreCutter
+from trainmon.runtime.distributed.ranks import Cutter, Ranks, RanksLostError, Share
 
 logger = logging.getLogger("trainmon")
 T = TypeVar("T")

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from trainmon.runtime.ranks import RanksLostError
+from trainmon.runtime.distributed.ranks import RanksLostError
 
 # How long one rank may wait for another, such as for a slow save. It is gloo's own default.
 TIMEOUT = timedelta(minutes=30)

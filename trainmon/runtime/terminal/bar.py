@@ -13,7 +13,7 @@ from typing import ClassVar
 from rich.console import Console
 from rich.text import Text
 
-from trainmon.runtime import stderr
+from trainmon.runtime.terminal import stderr
 from trainmon.runtime.ticker import Ticker
 
 REDRAW_SECONDS = 0.25

@@ -21,7 +21,7 @@ from trainmon.core.requests import (
     RunEndedError,
     TooManyRequestsError,
 )
-from trainmon.runtime import files
+from trainmon.runtime.directory import files
 
 COMMANDS, REPLIES = "commands", "replies"
 

@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 import platformdirs
 
-from trainmon.runtime import files
-from trainmon.runtime.owner import Owner
+from trainmon.runtime.directory import files
+from trainmon.runtime.directory.owner import Owner
 
 # "silent" is a run on another host with no heartbeat: killed, frozen or cut off.
 RunState = Literal["live", "ended", "killed", "silent"]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
-from trainmon.runtime.text import printable
+from trainmon.runtime.terminal.text import printable
 
 logger = logging.getLogger("trainmon")
 

@@ -8,7 +8,7 @@ batches are allowed. A rank that needs more raises it, and one in a hurry closes
 import time
 from typing import Any
 
-from trainmon.runtime.ranks import Cutter
+from trainmon.runtime.distributed.ranks import Cutter
 
 _LEASE_SECONDS = 0.5
 _CLOSED = "!"

@@ -7,7 +7,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from trainmon.core.status import Status
-from trainmon.runtime import layout, stderr, text
+from trainmon.runtime.directory import layout
+from trainmon.runtime.terminal import stderr, text
 
 logger = logging.getLogger("trainmon")
 
@@ -41,7 +42,10 @@ class Console:
 
     def start_bar(self) -> None:
         if self.has_bar:
-            from trainmon.runtime.bar import Bar, Frame  # a batch job has no need to import Rich
+            from trainmon.runtime.terminal.bar import (  # a batch job has no need to import Rich
+                Bar,
+                Frame,
+            )
 
             def frame() -> Frame:
                 status = self._status()

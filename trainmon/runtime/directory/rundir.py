@@ -18,11 +18,18 @@ from urllib.parse import urlsplit
 
 from trainmon.core.requests import Requests
 from trainmon.core.status import Status, exit_code
-from trainmon.runtime import files, layout
-from trainmon.runtime.layout import ADDRESS, STATUS, SUMMARY, TOKEN, PublishedRun, RunDirectory
-from trainmon.runtime.mailbox import COMMANDS, REPLIES, Mailbox
-from trainmon.runtime.owner import Owner
-from trainmon.runtime.text import outcome
+from trainmon.runtime.directory import files, layout
+from trainmon.runtime.directory.layout import (
+    ADDRESS,
+    STATUS,
+    SUMMARY,
+    TOKEN,
+    PublishedRun,
+    RunDirectory,
+)
+from trainmon.runtime.directory.mailbox import COMMANDS, REPLIES, Mailbox
+from trainmon.runtime.directory.owner import Owner
+from trainmon.runtime.terminal.text import outcome
 
 logger = logging.getLogger("trainmon")
 

@@ -1,0 +1,1 @@
+"""The run directory, through which the command and Prometheus find a run."""

@@ -1,0 +1,1 @@
+"""Several ranks: how they agree on actions, and write one checkpoint."""

@@ -1,0 +1,1 @@
+"""What a person reads: log lines, the progress bar and the summary."""
