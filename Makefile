@@ -15,7 +15,7 @@ demo: setup
 	$(BIN)/trainmon demo $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup
+	$(BIN)/pytest --numprocesses 4 --dist loadgroup
 
 quick: setup
 	$(BIN)/pytest --numprocesses 2 -m "not slow"

@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -30,7 +31,7 @@ def recorder() -> trainmon.Recorder:
 def microseconds(loops: dict[str, Callable[[int], object]], steps: int) -> dict[str, float]:
     """The median time of a step. The loops take turns, so that they share the machine's moods."""
     times: dict[str, list[float]] = {name: [] for name in loops}
-    for _ in range(ROUNDS):
+    for _ in range(10 * ROUNDS):
         for name, loop in loops.items():
             began = time.perf_counter()
             loop(steps)
@@ -62,7 +63,7 @@ def step() -> None:
             last = now
 
     with recorder() as rec:
-        times = microseconds({"ours": lambda n: record(rec, n), "hand": by_hand}, 200_000)
+        times = microseconds({"ours": lambda n: record(rec, n), "hand": by_hand}, 20_000)
     ours, hand = times.values()
     print(f"batches() + step(): {ours:.2f} µs, {ours / hand:.2f} of by hand ({hand:.2f} µs)")
 
@@ -90,7 +91,7 @@ def tensor() -> None:
             "TensorBoard's add_scalar": tensorboard,
             "Lightning's Throughput": lightning,
         }
-        times = microseconds(loops, 5000)
+        times = microseconds(loops, 1000)
     print("with a tensor loss:", ", ".join(f"{name} {us:.1f} µs" for name, us in times.items()))
 
 
@@ -98,7 +99,7 @@ def millisecond_of_training() -> Callable[[], object]:
     import torch
 
     torch.set_num_threads(1)
-    layers = [m for _ in range(4) for m in (torch.nn.Linear(96, 96), torch.nn.ReLU())]
+    layers = [m for _ in range(2) for m in (torch.nn.Linear(96, 96), torch.nn.ReLU())]
     model, inputs = torch.nn.Sequential(*layers), torch.ones(96, 96)
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
 
@@ -125,47 +126,57 @@ def client(rec: trainmon.Recorder, route: str, *options: str) -> Iterator[list[f
         seconds += map(float, process.communicate()[0].split())
 
 
-def steps_per_second(train: Callable[[], object], rec: trainmon.Recorder | None, seconds: float):
-    began = time.perf_counter()
-    for done, _ in enumerate(rec.batches(range(10**9)) if rec else range(10**9), start=1):
+class Pace(NamedTuple):
+    steps_per_second: float
+    running_share: float  # of the wall time; unlike the speed, it ignores the processor's moods
+
+
+def pace(train: Callable[[], object], rec: trainmon.Recorder | None, seconds: float) -> Pace:
+    began, cpu_began, done = time.perf_counter(), time.thread_time(), 0
+    for _ in rec.batches(range(10**9)) if rec else range(10**9):
         loss = train()
+        done += 1
         if rec:
             rec.step(loss=loss, samples=96)
         if (elapsed := time.perf_counter() - began) > seconds:
-            return done / elapsed
-    raise AssertionError
+            break
+    return Pace(done / elapsed, (time.thread_time() - cpu_began) / elapsed)
 
 
-def relative_speed(train, route: str, options: list[str], pairs: int) -> tuple[float, float]:
-    """The median over pairs of a bare and a recorded loop, and the slowest answer to a POST."""
-    ratios, slowest_post = [], 0.0
+def compare(train: Callable[[], object], route: str, *, flood: bool, pairs: int) -> str:
+    """Medians over recorded stretches, each beside a bare one before and after it."""
+    speeds, shares, posts = [], [], []
+    after = pace(train, None, 0.5)
     for _ in range(pairs):
-        before = steps_per_second(train, None, 1)
         with recorder() as rec, contextlib.ExitStack() as clients:
+            options = ["--clients=8", "--pause=0"] if flood else ["--pause=1"]
             clients.enter_context(client(rec, route, *options))
-            is_flood = "--clients=8" in options
-            posts = clients.enter_context(client(rec, "/evaluate", "--post")) if is_flood else []
-            steps_per_second(train, rec, 1 if is_flood else 0.1)  # spends the server's savings
-            recorded = steps_per_second(train, rec, 2)
-        ratios.append(2 * recorded / (before + steps_per_second(train, None, 1)))
-        slowest_post = max([slowest_post, *posts])
-    return statistics.median(ratios), slowest_post
+            answers = clients.enter_context(client(rec, "/evaluate", "--post")) if flood else []
+            pace(train, rec, 1.2)  # past the first answer, and the server's savings
+            recorded = pace(train, rec, 1)
+        before, after = after, pace(train, None, 0.5)
+        for ratios, ours, *bare in zip((speeds, shares), recorded, before, after, strict=True):
+            ratios.append(ours / statistics.mean(bare))
+        posts += answers
+    low, speed, high = statistics.quantiles(speeds, n=4)
+    return (
+        f"{speed:.3f} of the bare speed (quartiles {low:.2f} to {high:.2f}), "
+        f"{statistics.median(shares):.3f} of its running time"
+    ) + (f"; a POST took at most {max(posts):.2f} s" if flood else "")
 
 
 def loop() -> None:
     train = millisecond_of_training()
-    print(f"a bare step takes {1000 / steps_per_second(train, None, 2):.2f} ms")
-    speed, _ = relative_speed(train, "/metrics", ["--pause=1"], pairs=21)
-    print(f"scraped every second: {speed:.3f} of the bare loop's speed")
+    print(f"a bare step takes {1000 / pace(train, None, 2).steps_per_second:.2f} ms")
+    print("scraped every second:", compare(train, "/metrics", flood=False, pairs=25))
     for route in ("/metrics", "/status", "/history", "/", "/stacks", "/missing"):
-        speed, post = relative_speed(train, route, ["--clients=8", "--pause=0"], pairs=3)
-        print(f"8 clients on {route} back to back: {speed:.2f}; a POST took at most {post:.2f} s")
+        print(f"8 clients on {route}:", compare(train, route, flood=True, pairs=7))
 
 
 def latency() -> None:
     for name, train in (("torch", millisecond_of_training()), ("Python", lambda: sum(range(9999)))):
-        with recorder() as rec, client(rec, "/metrics", "--pause=0.2") as seconds:
-            steps_per_second(train, rec, 45)
+        with recorder() as rec, client(rec, "/metrics", "--pause=0.3") as seconds:
+            pace(train, rec, 40)
         cuts = statistics.quantiles(seconds, n=100, method="inclusive")
         print(f"/metrics beside {name}: p50 {1e3 * cuts[49]:.0f} ms, p99 {1e3 * cuts[98]:.0f} ms")
 

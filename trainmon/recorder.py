@@ -84,10 +84,11 @@ class Recorder:
             **settings,
         )
         age_seconds = process.claim_age_seconds()
-        self._run = Run(checked, clock or time.monotonic, 0.0 if clock else age_seconds)
-        self._conductor = Conductor(self._run, save=save, evaluate=evaluate, log=log)
-        self._passes = Passes(self._run, self._conductor)
-        self._services = Services(self._run, self._conductor)
+        self._run = run = Run(checked, clock or time.monotonic, 0.0 if clock else age_seconds)
+        self._at_hand = run.for_the_fast_path()
+        self._conductor = Conductor(run, save=save, evaluate=evaluate, log=log)
+        self._passes = Passes(run, self._conductor)
+        self._services = Services(run, self._conductor)
 
     def __enter__(self) -> "Recorder":
         if self._run.entered:
@@ -141,23 +142,21 @@ class Recorder:
     def step(self, /, *, samples: Any = None, tokens: Any = None, **scalars: Any) -> Due:
         """Call it once per optimizer step, after the scheduler: a save may happen inside it."""
         # The fast path: it stores a few numbers and compares them with the alarm, nothing more.
-        run = self._run
-        timeline, position, alarm = run.timeline, run.position, run.alarm
+        clock, timeline, position, alarm, latest, rows = self._at_hand
         if timeline.pause:
             self._conductor.before_step()
-        latest = run.scalars.latest
-        for name, value in scalars.items():
-            if type(value) is float and name in latest:
-                latest[name] = value
+        for name in scalars:
+            if type(scalars[name]) is float and name in latest:
+                latest[name] = scalars[name]
             else:
-                run.scalars.put(name, value)
+                self._run.scalars.put(name, scalars[name])
         if samples is not None and (type(samples) is not int or samples < 0):
-            samples = run.sample_counts.convert(samples)
+            samples = self._run.sample_counts.convert(samples)
         if tokens is not None and (type(tokens) is not int or tokens < 0):
-            tokens = run.token_counts.convert(tokens)
+            tokens = self._run.token_counts.convert(tokens)
 
-        now = run.clock()
-        run.steps.unfolded.extend((now - timeline.step_began, samples, tokens))
+        now = clock()
+        rows += now - timeline.step_began, samples, tokens
         timeline.step_began = now
         position.batches_at_step = position.batches
         position.step = step = position.step + 1

@@ -1,27 +1,31 @@
 """Where the loop is in its data, and how many steps its plan comes to."""
 
 import copy
+from dataclasses import dataclass
 import math
 
 from trainmon.core.state import Place
 
 
+@dataclass(slots=True)
 class Position:
     """The fast path writes `step`, `batches` and `batches_at_step` with no lock."""
 
-    def __init__(self, total_steps: int | None, total_epochs: int | None) -> None:
-        self.total_steps, self.total_epochs = total_steps, total_epochs
-        self.step = 0
-        self.epoch = 0
-        self.batches = 0  # handed to the loop in this epoch, or skipped on a resume
-        self.batches_at_step = 0
-        self.pass_ended = False  # so the epoch is over, but for the rest of the loop's body
-        self.declared_batches: int | None = None
-        self.observed_batches: int | None = None
-        self.world_size = 1
-        self.accumulation: int | None = None  # batches to a step, where a framework tells
-        self._anchor_step = self._anchor_batches = 0
-        self._measured_epochs = self._measured_steps = 0
+    total_steps: int | None
+    total_epochs: int | None
+    step: int = 0
+    epoch: int = 0
+    batches: int = 0  # handed to the loop in this epoch, or skipped on a resume
+    batches_at_step: int = 0
+    pass_ended: bool = False  # so the epoch is over, but for the rest of the loop's body
+    declared_batches: int | None = None
+    observed_batches: int | None = None
+    accumulation: int | None = None  # batches in a step, where a framework says so
+    world_size: int = 1
+    _anchor_step: int = 0
+    _anchor_batches: int = 0
+    _measured_epochs: int = 0
+    _measured_steps: int = 0
 
     @property
     def plan_met(self) -> bool:

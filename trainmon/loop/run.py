@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from trainmon.core.deadline import Deadline
 from trainmon.core.eta import Forecast
@@ -104,6 +105,13 @@ class Run:
     @property
     def entered(self) -> bool:
         return self.thread is not None
+
+    def for_the_fast_path(
+        self,
+    ) -> tuple[Callable[[], float], Timeline, Position, Alarm, dict[str, Any], list[Any]]:
+        """What each `step()` touches. None of these is ever replaced, so it may keep them."""
+        scalars, rows = self.scalars.latest, self.steps.unfolded
+        return self.clock, self.timeline, self.position, self.alarm, scalars, rows
 
     def begin(self) -> None:
         """Starts the timers and the first step."""

@@ -29,8 +29,11 @@ class Scalars:
     def put(self, name: str, value: Any) -> None:
         if value is None:
             return
-        held = _hold(name, value)
         earlier = self.latest.get(name)
+        if type(value) is type(earlier) is not float and value.numel() == 1:  # tensor after tensor
+            self.latest[name] = value.detach()
+            return
+        held = _hold(name, value)
         if earlier is None and (len(self.latest) >= MAX_SCALARS or len(name) > MAX_NAME_CHARACTERS):
             self._on_dropped(name)
             return

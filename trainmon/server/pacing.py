@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
-SHARE = 0.05  # of one core
+SHARE = 0.03  # of one core
 SAVINGS_SECONDS = 0.1  # of CPU time, like the overdraft
 OVERDRAFT_SECONDS = 0.025
 # A longer stretch is an import or a full garbage collection, which the next reader didn't cause.
