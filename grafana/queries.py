@@ -44,9 +44,12 @@ class Runs:
         """One series for each run, whose label `state` is the first of these that applies."""
         losses = self.series("scalar", f'name=~"{LOSSES}"')
         reason, phase = "trainmon_stop_reason", "trainmon_phase"
+        ended = self.last("phase", only=f'{phase}="ended"')  # a kill may cut the last save short
         cases = [
             _as_state(f"{self.now('stalled')} == 1", "stalled"),
-            _as_state(f"{self.last('stop_reason', reason)} == 1", "$1", reason),
+            _as_state(
+                f"({self.last('stop_reason', reason)} == 1) and on (run) {ended} == 1", "$1", reason
+            ),
             _as_state(self.newest(f"(0 * {losses} != bool 0) == 1"), "not_finite"),
             _as_state(f"{self.now('phase', phase)} == 1", "$1", phase),
             _as_state(self.last("run_info"), "silent"),

@@ -11,7 +11,7 @@ from tests.support import ROOT
 from trainmon.loop.settings import Settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# The frameworks' page is run with the frameworks' tests.
+# The frameworks' page has only an outline. Its examples run in test_examples.py.
 GUIDES = [p for p in PAGES if "```python" in p.read_text() and p.name != "frameworks.md"]
 
 

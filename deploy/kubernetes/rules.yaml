@@ -48,7 +48,8 @@ spec:
 
         # A preempted run may exit before any scrape has seen why. But it takes its target along,
         # while a killed run leaves one that is down. Kubernetes drops the target either way, so
-        # there the stop reason alone decides, and the PodMonitor scrapes too often to miss it.
+        # there the last phase alone decides, and the PodMonitor scrapes too often to miss it.
+        # A stop reason would not do: it comes before the last save, which a kill may cut short.
         - alert: TrainmonRunVanished
           expr: |
             count by (run) (
@@ -61,7 +62,7 @@ spec:
                 )
               )
               unless on (run, instance) trainmon_start_timestamp_seconds
-              unless on (run, instance) last_over_time(trainmon_stop_reason[1h]) == 1
+              unless on (run, instance) last_over_time(trainmon_phase{trainmon_phase="ended"}[1h]) == 1
             )
           for: 3m
           labels: {severity: critical}

@@ -58,6 +58,9 @@ TROUBLE = {
         {"trainmon_phase": "save"},
     ),
     "killed": vanished(process(end=T) + down(T)),
+    "killed in its last save": vanished(
+        process(end=T, phase="save", stop_reason="signal") + down(T)
+    ),
     "a pod is killed": vanished(process(end=T, target=POD)),
     "killed after a preemption and a resume": vanished(
         process("node0", end=T // 3, stop_reason=switch(T // 4, None, "signal"))
@@ -136,7 +139,7 @@ NO_TROUBLE = {
     ),
     "preempted, and another run has died at its address": (
         process(end=T)
-        + process(run="next", start=T, end=T + 5 * MINUTE, stop_reason="requested")
+        + process(run="next", start=T, end=T + 5 * MINUTE, phase="ended", stop_reason="requested")
         + down(T + 5 * MINUTE)
     ),
     "killed, and back on another host": (

@@ -4,6 +4,7 @@ import signal
 import statistics
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -253,6 +254,32 @@ def test_a_failed_save_is_tried_again(pl, tmp_path, clock):
     job.block_save(1)
     status = job.train()
     assert (job.checkpoints(), status.counters.checkpoint_failures) == ([11, 14], 1)
+
+
+def test_a_save_that_lightning_drops_in_silence_is_a_failure(pl, tmp_path, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise PermissionError("read-only")
+
+    monkeypatch.setattr("fsspec.implementations.local.LocalFileOpener.commit", refuse)
+    with pytest.raises(OSError, match="Lightning wrote no"):
+        pl.Job(tmp_path, {}, max_steps=2).train()
+
+
+def test_a_failed_save_leaves_no_file_for_a_resume_to_choose(pl, tmp_path, monkeypatch):
+    def fill_the_disk(file):
+        Path(file.path).touch()
+        raise OSError("disk full")
+
+    monkeypatch.setattr("fsspec.implementations.local.LocalFileOpener.commit", fill_the_disk)
+    with pytest.raises(OSError, match="disk full"):
+        pl.Job(tmp_path, {}, max_steps=2).train()
+    assert list(tmp_path.rglob("*.ckpt")) == []
+
+
+def test_an_empty_validation_loader_is_no_evaluation(pl, tmp_path):
+    job = pl.Job(tmp_path, {"eval_every": "2 steps"}, limit_val_batches=1.0)
+    job.trainer.fit(job.model, pl.DataLoader(pl.rows(4), 2), pl.DataLoader([]))
+    assert job.recorder.status().counters.evaluations == 0
 
 
 def test_an_overstated_length(pl, tmp_path, clock):

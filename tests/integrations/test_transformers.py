@@ -334,6 +334,14 @@ def test_a_stream_that_starts_afresh_resumes(hf, tmp_path):
     assert status.observed_epoch_batches == 4
 
 
+def test_an_empty_eval_dataset_and_saving_only_the_model_are_named(hf, tmp_path):
+    job = hf.Job(tmp_path, {"eval_every": "1 step"}, max_steps=2, save_only_model=True)
+    job.trainer.eval_dataset = []
+    status = job.train()
+    assert status.counters.evaluations == 0
+    assert "loses the optimizer" in warnings(status)[0]
+
+
 def test_no_data_at_all(hf, tmp_path):
     with pytest.raises(ValueError, match="the first pass over the data yielded nothing"):
         hf.Job(tmp_path, {}, data=hf.Stream([]), max_steps=5).train()

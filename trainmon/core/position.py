@@ -1,8 +1,8 @@
 """Where the loop is in its data, and how many steps its plan comes to."""
 
 import copy
-from dataclasses import dataclass
 import math
+from dataclasses import dataclass
 
 from trainmon.core.state import Place
 

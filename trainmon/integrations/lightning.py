@@ -15,6 +15,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import fsspec  # type: ignore[import-untyped]
 import torch
 
 from trainmon.core.intervals import Every
@@ -168,7 +169,14 @@ class TrainmonCallback(Callback):
             trainer.save_checkpoint(path, weights_only=False)
         except OSError:
             trainer.strategy.barrier()  # the ranks that write nothing are waiting in one
+            with suppress(OSError):  # or "last" would choose what is left of it
+                trainer.strategy.remove_checkpoint(path)
             raise
+        # Lightning swallows a PermissionError.
+        writes_at_once = type(trainer.strategy.checkpoint_io).__name__ == "TorchCheckpointIO"
+        files, where = fsspec.url_to_fs(path)
+        if trainer.is_global_zero and writes_at_once and not files.exists(where):
+            raise OSError(f"Lightning wrote no {path}: check the folder's permissions")
         self._written.append(path)
         while self._keep and len(self._written) > self._keep:
             with suppress(OSError):  # the save itself is complete
@@ -267,6 +275,8 @@ class _Loops:
         )
         if hosted.is_over:  # the callback's own plan was met before the resume
             raise StopIteration
+        if trainer.num_val_batches and not any(trainer.num_val_batches):
+            hosted.refuse_evaluations("the validation loader is empty")
         hosted.expect(saves=self._own_saves(), evaluations=self._own_validations())
         is_stream = math.isinf(batches) or not loaders.is_map_style(trainer.train_dataloader)
         self._may_be_uneven = is_stream and trainer.world_size > 1
@@ -317,6 +327,8 @@ class _Loops:
 
     def _time_validation(self, plain: Method) -> None:
         trainer = self._trainer
+        if not any(trainer.num_val_batches):  # Lightning would do nothing
+            return
         modes = {module: module.training for module in trainer.lightning_module.modules()}
 
         def validate() -> None:

@@ -112,8 +112,11 @@ class TrainmonCallback(TrainerCallback):
             saves=_every(args.save_strategy, state.save_steps),
             evaluations=_every(args.eval_strategy, state.eval_steps),
         )
-        if self._trainer.eval_dataset is None and args.eval_strategy == "no":
-            hosted.refuse_evaluations("the Trainer has no eval_dataset")
+        data = self._trainer.eval_dataset
+        if (data is None or (has_length(data) and not len(data))) and args.eval_strategy == "no":
+            hosted.refuse_evaluations("the Trainer has no eval_dataset, or an empty one")
+        if args.save_only_model:
+            hosted.warn("with save_only_model, a resume loses the optimizer and the scheduler")
         self._guest.resume_at(state.global_step, state.stateful_callbacks.get(_STATE_KEY))
 
     @contextmanager

@@ -65,6 +65,9 @@ class Hosted(Passes):
     def refuse_evaluations(self, reason: str) -> None:
         self._conductor.evaluator.impossible = f"nothing to evaluate: {reason}"
 
+    def warn(self, text: str) -> None:
+        self._run.warn(text)
+
     def resume_at(
         self, step: int, state: Mapping[str, Any] | None, load: Callable[[dict[str, Any]], None]
     ) -> None:

@@ -112,7 +112,7 @@ class Passes:
         if not run.stop_reason and position.total_steps and self._ran_dry_at == position.step:
             self._run_out()
         had_work = position.batches != position.batches_at_step or position.total_steps
-        if not run.steps_here and not run.stop_reason and had_work:
+        if not run.steps_here and not (run.stop_reason or position.plan_met) and had_work:
             run.warn(f"no step was recorded: {CALL_STEP}", once="no step")
 
     def _may_train(self) -> bool:

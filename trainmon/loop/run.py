@@ -2,6 +2,7 @@
 
 import logging
 import math
+import socket
 import threading
 import time
 import uuid
@@ -80,6 +81,8 @@ class Run:
         self.signals = Signals(settings.signals, self.alarm.ring)
         self.job = SlurmJob.from_environment()
         self.ranks = Ranks(frozenset)
+        # Not read for each status: a system call costs a reader its turn with the GIL.
+        self.host, self.host_memory_bytes = socket.gethostname(), process.resident_bytes()
         self.device: int | None = None
         self.peak_flops = settings.peak_flops
         self.deadline: Deadline | None = None

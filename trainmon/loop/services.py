@@ -21,6 +21,7 @@ from trainmon.loop.run import Run
 from trainmon.loop.settings import warn_of_misspelt_variables
 from trainmon.loop.snapshot import freeze, report, snapshot
 from trainmon.loop.watchdog import Watchdog
+from trainmon.runtime import process
 from trainmon.runtime.directory.rundir import RunFolder
 from trainmon.runtime.distributed import ranks
 from trainmon.runtime.terminal.console import Console
@@ -117,7 +118,7 @@ class Services:
             self._serve(folder.token_path)
         if run.job:
             self._stack.enter_context(run.job.watching(run.update_deadline))
-        run.note("start", f"Started on {socket.gethostname()}")
+        run.note("start", f"Started on {run.host}")
         console.announce(run.name, self.url, folder.token_path if self.token else None)
         self._journal.read()
         self._publish()
@@ -139,7 +140,7 @@ class Services:
             host=host,
             port=run.settings.port,
             token=self.token,
-            token_hint=f"{token_path} on {socket.gethostname()}",
+            token_hint=f"{token_path} on {run.host}",
         )
         try:
             self._server = self._stack.enter_context(server)
@@ -152,6 +153,7 @@ class Services:
 
     def _publish(self) -> None:
         assert self._folder
+        self._run.host_memory_bytes = process.resident_bytes()
         self._journal.write()
         url = self._server.public_url if self._server else None
         self._folder.publish(self._status(), url=url, token=self.token)

@@ -1,7 +1,6 @@
 """Builds the `Status` of a run, and its report to the other ranks. Safe on any thread."""
 
 import math
-import socket
 import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 from trainmon.core.eta import Eta
 from trainmon.core.status import Counters, FrozenDict, Status
 from trainmon.loop.run import Run
-from trainmon.runtime import cuda, process
+from trainmon.runtime import cuda
 from trainmon.runtime.distributed.ranks import Share
 
 if TYPE_CHECKING:
@@ -21,7 +20,6 @@ Number = TypeVar("Number", int, float)
 def snapshot(run: Run) -> Status:
     if run.final_status:
         return run.final_status
-    host_memory = process.resident_bytes()
     allocated, reserved = (None, None) if run.device is None else cuda.memory_bytes(run.device)
     with run.lock:
         run.fold()
@@ -39,7 +37,7 @@ def snapshot(run: Run) -> Status:
         return Status(
             name=run.name,
             run_id=run.id,
-            host=socket.gethostname(),
+            host=run.host,
             job_id=run.job.id if run.job else None,
             timestamp_seconds=timestamp,
             phase=run.timeline.phase,
@@ -89,7 +87,7 @@ def snapshot(run: Run) -> Status:
             goodput_ratio=min(1.0, productive / lifetime) if step and lifetime else None,
             world_size=run.ranks.size,
             ranks=run.ranks.summary,
-            host_memory_bytes=host_memory,
+            host_memory_bytes=run.host_memory_bytes,
             device_allocated_bytes=allocated,
             device_reserved_bytes=reserved,
             counters=Counters(

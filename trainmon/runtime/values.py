@@ -29,8 +29,9 @@ class Scalars:
     def put(self, name: str, value: Any) -> None:
         if value is None:
             return
-        earlier = self.latest.get(name)
-        if type(value) is type(earlier) is not float and value.numel() == 1:  # tensor after tensor
+        earlier: Any = self.latest.get(name)
+        follows_a_tensor = type(earlier) is not float and type(earlier) is type(value)
+        if follows_a_tensor and value.numel() == 1:
             self.latest[name] = value.detach()
             return
         held = _hold(name, value)

@@ -19,7 +19,7 @@ _INTRODUCTION = f"""\
 - What is unknown has no series. A scalar that is NaN or infinite is exported as such.
 - Counters cover this process and start from 0 at a resume, so `rate()` shows no spike. The gauges
   `trainmon_global_*` carry on.
-- Durations are host-side times on one monotonic clock. trainmon never waits for a GPU, so a
+- Durations are host-side times on one monotonic clock. A step never waits for the GPU, so a
   kernel's time counts where the host waits for it. Timestamps are Unix times.
 - The moving window holds the latest `window` steps.
 
