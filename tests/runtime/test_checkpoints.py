@@ -280,3 +280,13 @@ def test_another_kind_of_future_is_refused(folder):
     with pytest.raises(TypeError, match=r"concurrent\.futures\.Future"):
         Checkpoints(folder).save(1, writing("a", then=SimpleNamespace(add_done_callback=print)))
     assert names(folder) == []
+
+
+def test_a_rank_that_has_destroyed_its_process_group_publishes_no_part(tmp_path, monkeypatch):
+    import torch.distributed  # noqa: F401
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    checkpoints = Checkpoints(tmp_path)
+    with pytest.raises(RuntimeError, match="no process group"):
+        checkpoints.save(1, lambda folder: (folder / "part").touch())
+    assert checkpoints.latest() is None

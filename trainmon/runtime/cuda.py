@@ -1,5 +1,6 @@
 """What trainmon asks of CUDA. None of it starts CUDA, or makes the host wait for the device."""
 
+import re
 import sys
 from typing import Any
 
@@ -33,7 +34,8 @@ def device_name(device: int) -> str:
 def peak_flops(name: str) -> float | None:
     if "MIG" in name:  # a slice of a card
         return None
-    return next((1e12 * peak for model, peak in _PEAK_TERAFLOPS.items() if model in name), None)
+    peaks = (peak for model, peak in _PEAK_TERAFLOPS.items() if re.search(rf"{model}\b", name))
+    return next((1e12 * peak for peak in peaks), None)
 
 
 class Download:
