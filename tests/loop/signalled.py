@@ -1,7 +1,6 @@
 """Trains with loader workers, and signals its own process group: signalled.py FOLDER MOMENT HOW."""
 
-import os
-import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -16,7 +15,8 @@ STEP = 9
 
 def signal_everyone():
     for _ in range(4):
-        os.killpg(0, signal.SIGTERM)
+        # From another process, as Slurm's is: workers rightly obey a SIGTERM from the trainer.
+        subprocess.run(["sh", "-c", "kill -TERM 0"])
         time.sleep(0.05)
 
 
