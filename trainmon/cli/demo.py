@@ -10,7 +10,7 @@ from trainmon.cli.errors import CommandError
 
 T = TypeVar("T")
 
-NAME, STEPS, SAVE_EVERY, EVAL_EVERY = "demo", 2500, "30s", "20s"
+NAME, STEPS, SAVE_EVERY, EVAL_EVERY = "demo", 2000, "30s", "20s"
 
 
 def demo(
