@@ -55,7 +55,7 @@ class Evaluator:
             run.warn(self.impossible, once="impossible evaluation")
             self.skip(self.impossible)
             return
-        self._offered = [*(self._offered or ()), *run.requests.start("evaluate", run.position.step)]
+        self._offered = self._take_requests()
         run.schedule.evaluate.restarted = run.clock()
         if self._callback:
             with self.evaluating():
@@ -66,9 +66,7 @@ class Evaluator:
     def skip(self, reason: str) -> None:
         """Fails the requests for an evaluation that will not take place."""
         run = self._run
-        requests = [*(self._offered or ()), *run.requests.start("evaluate", run.position.step)]
-        self._offered = None
-        run.requests.finish(requests, error=reason)
+        run.requests.finish(self._take_requests(), error=reason)
         run.schedule.evaluate.restarted = run.clock()
 
     def withdraw_offer(self, *, warn: bool) -> None:
@@ -84,8 +82,8 @@ class Evaluator:
             yield
             return
         run, step = self._run, self._run.position.step
-        requests = [*(self._offered or ()), *run.requests.start("evaluate", step)]
-        self._offered, self._cutters, self.evaluated_step = None, [], step
+        requests = self._take_requests()
+        self._cutters, self.evaluated_step = [], step
         self._begun += 1
         try:
             with run.pausing("evaluate") as pause:
@@ -123,6 +121,11 @@ class Evaluator:
                 return
             run.timeline.marked = run.clock()
             yield batch
+
+    def _take_requests(self) -> list[str]:
+        """Those behind the standing offer, which ends here, and those that have come since."""
+        offered, self._offered = self._offered or [], None
+        return offered + self._run.requests.start("evaluate", self._run.position.step)
 
     def _publish(self, scores: object) -> None:
         """An odd score is not worth the evaluation, nor the save that comes after it."""
