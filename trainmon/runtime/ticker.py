@@ -1,10 +1,9 @@
 """A chore that repeats on a thread of its own, where no fault of it can reach training."""
 
-import logging
 import threading
 from collections.abc import Callable
 
-logger = logging.getLogger("trainmon")
+from trainmon.runtime.once import Once
 
 _JOIN_SECONDS = 2.0  # a chore stuck on a dead file system must not hold up the exit
 
@@ -27,11 +26,9 @@ class Ticker:
             self._thread.join(_JOIN_SECONDS)
 
     def _repeat(self) -> None:
-        warned = False
+        warn = Once()
         while not self._stopped.wait(self._seconds):
             try:
                 self._chore()
             except Exception as error:
-                if not warned:
-                    logger.warning("the %s failed, and training goes on: %r", self._name, error)
-                warned = True
+                warn(f"the {self._name} failed, and training goes on: {error!r}")
