@@ -3,12 +3,11 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, TypeVar
 
 from trainmon.core.intervals import Duration, Intervals
-from trainmon.core.requests import Action, RunEndedError
 from trainmon.core.status import Status, exit_code
 from trainmon.core.wishes import Due
 from trainmon.loop import resume
@@ -182,13 +181,13 @@ class Recorder:
 
     def request_checkpoint(self) -> None:
         """Asks for a save at the next step. Like the other requests, it is safe from any thread."""
-        self._request("checkpoint")
+        self._run.requests.ask("checkpoint")
 
     def request_evaluation(self) -> None:
-        self._request("evaluate")
+        self._run.requests.ask("evaluate")
 
     def request_stop(self, *, save: bool = True) -> None:
-        self._request("stop", save=save)
+        self._run.requests.ask("stop", save=bool(save))
 
     def status(self) -> Status:
         """The run as of its last step, also after it has ended."""
@@ -224,7 +223,3 @@ class Recorder:
     def exit_code(self) -> int:
         """75 ("run me again") after a time limit or a signal, 1 after an error or stall, else 0."""
         return exit_code(self._run.stop_reason)
-
-    def _request(self, action: Action, *, save: bool = True) -> None:
-        with suppress(RunEndedError):  # a thread can't know that the run has just ended
-            self._run.requests.submit(action, save=save)

@@ -276,7 +276,17 @@ def test_a_background_save_that_is_overtaken_survives_and_is_not_the_latest(fold
     assert latest_text(folder) == "quick"
 
 
-def test_another_kind_of_future_is_refused(folder):
+def test_a_torch_future_holds_the_checkpoint_back(folder):
+    import torch
+
+    checkpoints, upload = Checkpoints(folder), torch.futures.Future()
+    published = checkpoints.save(1, writing("a", then=upload))
+    assert checkpoints.latest() is None
+    upload.set_result(None)
+    assert published.result(0) == checkpoints.latest() == folder / "step-00000001"
+
+
+def test_a_future_that_gives_no_outcome_is_refused(folder):
     with pytest.raises(TypeError, match=r"concurrent\.futures\.Future"):
         Checkpoints(folder).save(1, writing("a", then=SimpleNamespace(add_done_callback=print)))
     assert names(folder) == []

@@ -1,8 +1,8 @@
+import json
 import os
 
 import pytest
 
-from trainmon.core.intervals import Every
 from trainmon.core.requests import Requests
 from trainmon.runtime.directory import mailbox
 from trainmon.runtime.directory.mailbox import Letter, Mailbox
@@ -21,8 +21,8 @@ def serve(tmp_path, requests):
 
 @pytest.fixture
 def send(tmp_path):
-    def send(action, to="me", save=True, **changes):
-        return Letter.send(tmp_path, to, action, save, changes)
+    def send(action, to="me", **parameters):
+        return Letter.send(tmp_path, to, action, parameters)
 
     return send
 
@@ -33,7 +33,7 @@ def test_a_command_is_submitted_once_and_its_reply_follows_it(send, serve, reque
     serve()
     assert letter.reply()["state"] == "pending"
     assert not letter.withdraw()
-    (taken,) = requests.start("checkpoint", 12)
+    (taken,) = requests.start("save:request", 12)
     requests.finish([taken], path="/ckpt/12")
     serve()
     assert [letter.reply()[key] for key in ("state", "step", "path")] == ["done", 12, "/ckpt/12"]
@@ -43,22 +43,22 @@ def test_a_command_is_submitted_once_and_its_reply_follows_it(send, serve, reque
 def test_a_stop_says_whether_to_save(send, serve, requests, save):
     send("stop", save=save)
     serve()
-    assert (requests.pending(), requests.stop_saves) == ({"stop"}, save)
+    assert requests.intents() == {"stop:requested", *save * ["save:final"]}
 
 
 def test_the_later_change_of_schedule_wins(send, serve, requests):
     send("schedule", save_every="1m", eval_every="off")
     send("schedule", save_every="auto")
     serve()
-    changes = requests.changes(requests.start("schedule", 1))
-    assert changes == {"save_every": Every(auto=True), "eval_every": Every()}
+    changes = requests.parameters(requests.start("schedule", 1))
+    assert changes == {"save_every": "auto", "eval_every": "off"}
 
 
 def test_commands_for_another_process_or_withdrawn_are_not_obeyed(send, serve, requests):
     send("stop", to="the process before the requeue")
     assert send("stop").withdraw()
     serve()
-    assert requests.pending() == set()
+    assert requests.intents() == set()
 
 
 def test_another_users_command_is_not_obeyed(send, serve, requests, monkeypatch):
@@ -66,14 +66,14 @@ def test_another_users_command_is_not_obeyed(send, serve, requests, monkeypatch)
     another_user = os.geteuid() + 1
     monkeypatch.setattr(os, "geteuid", lambda: another_user)
     serve()
-    assert requests.pending() == set()
+    assert requests.intents() == set()
 
 
 @pytest.mark.parametrize(
     ("action", "changes", "error"),
     [
         ("dance", {}, "no command 'dance'"),
-        ("schedule", {"window": "5m"}, "no setting 'window'"),
+        ("schedule", {"window": "5m"}, "window: no such parameter"),
         ("schedule", {"log_every": "5"}, "has no unit"),
     ],
 )
@@ -82,14 +82,14 @@ def test_a_bad_command_fails_with_the_reason(send, serve, requests, action, chan
     serve()
     assert letter.reply()["state"] == "failed"
     assert error in letter.reply()["error"]
-    assert requests.pending() == set()
+    assert requests.intents() == set()
 
 
 def test_a_damaged_file_holds_up_no_other(tmp_path, send, serve, requests):
     send("evaluate")
     (tmp_path / "commands/0.json").write_text("{")
     serve()
-    assert requests.pending() == {"evaluate"}
+    assert requests.intents() == {"evaluate:request"}
 
 
 def test_the_end_of_the_run_answers_open_and_late_commands(send, serve, requests):
@@ -109,7 +109,7 @@ def test_a_reply_that_could_not_be_written_is_tried_again(tmp_path, send, serve,
     (tmp_path / "replies").unlink()
     serve()
     assert letter.reply()["state"] == "pending"
-    assert len(requests.start("stop", 1)) == 1
+    assert len(requests.start("stop:requested", 1)) == 1
 
 
 def test_replies_do_not_pile_up(send, serve, requests, monkeypatch):
@@ -118,3 +118,30 @@ def test_replies_do_not_pile_up(send, serve, requests, monkeypatch):
     letters = [send("checkpoint") for _ in range(4)]
     serve()
     assert [letter.reply() is not None for letter in letters] == [False, False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("action", "parameters", "stored", "intents"),
+    [
+        ("checkpoint", {}, {"save": True, "changes": {}}, {"save:request"}),
+        ("stop", {"save": False}, {"save": False, "changes": {}}, {"stop:requested"}),
+        (
+            "schedule",
+            {"log_every": "5m"},
+            {"save": True, "changes": {"log_every": "5m"}},
+            {"schedule"},
+        ),
+    ],
+)
+def test_the_file_is_what_every_version_writes_and_reads(
+    tmp_path, send, serve, requests, action, parameters, stored, intents
+):
+    path = tmp_path / "commands" / send(action, **parameters).file_name
+    assert json.loads(path.read_text()) == {
+        "format": 1,
+        "process_id": "me",
+        "action": action,
+        **stored,
+    }
+    serve()
+    assert requests.intents() == intents

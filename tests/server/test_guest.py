@@ -48,7 +48,10 @@ def test_two_runs_that_ask_for_one_port_both_serve_and_take_their_own_commands(r
     with other.server(port=server.port) as second:
         assert second.port != server.port
         read_to_end(connect(second, raw_command("/stop")))
-    assert (run.requests.pending(), other.requests.pending()) == (set(), {"stop"})
+    assert (run.requests.intents(), other.requests.intents()) == (
+        set(),
+        {"stop:requested", "save:final"},
+    )
 
 
 def test_an_ipv6_address_comes_in_brackets(run):
@@ -104,8 +107,8 @@ def test_callers_that_wait_at_the_exit_get_their_answer(run):
         stop = connect(server, raw_command("/stop?wait=3600"))
         save = connect(server, raw_command("/checkpoint?wait=3600"))
         idle = connect(server, raw_request("POST /stop", "Content-Length: 9"))
-        eventually(lambda: run.requests.pending() == {"stop", "checkpoint"})
-        run.requests.finish(run.requests.start("stop", 7))
+        eventually(lambda: run.requests.intents() >= {"stop:requested", "save:request"})
+        run.requests.finish(run.requests.start("stop:requested", 7))
     assert not server._thread.is_alive()
     assert read_to_end(stop).startswith(b"HTTP/1.1 200")
     assert read_to_end(save).startswith(b"HTTP/1.1 202")
@@ -180,7 +183,7 @@ def test_a_forked_child_keeps_no_socket_and_its_exit_stops_nothing():
         run = FakeRun()
         with run.server() as server:
             waiting = connect(server, raw_command("/checkpoint?wait=60"))
-            ids = eventually(lambda: run.requests.start("checkpoint", 7))
+            ids = eventually(lambda: run.requests.start("save:request", 7))
             if not (leaver := os.fork()):
                 sys.exit()
             assert os.waitpid(leaver, 0)[1] == 0

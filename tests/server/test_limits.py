@@ -11,14 +11,14 @@ def test_a_large_body_is_refused_before_it_is_sent(run, server):
     length = f"Content-Length: {limits.MAX_BODY_BYTES + 1}"
     answer = read_to_end(connect(server, raw_request("POST /stop", AUTHORIZATION, length)))
     assert answer.startswith(b"HTTP/1.1 413")
-    assert not run.requests.pending()
+    assert not run.requests.intents()
 
 
 def test_a_chunked_body_is_refused_as_it_passes_the_limit(run, server):
     head = raw_request("POST /stop", AUTHORIZATION, "Transfer-Encoding: chunked")
     start_of_a_huge_chunk = b"ffffff\r\n" + b" " * (limits.MAX_BODY_BYTES + 1)
     assert read_to_end(connect(server, head + start_of_a_huge_chunk)).startswith(b"HTTP/1.1 413")
-    assert not run.requests.pending()
+    assert not run.requests.intents()
 
 
 def test_a_body_at_the_limit_and_many_cookies_are_taken(client):
@@ -34,7 +34,7 @@ def test_endless_headers_are_refused(server):
 
 def test_silent_and_slow_clients_are_dropped_but_one_that_waits_is_not(run, server, monkeypatch):
     waiting = connect(server, raw_command("/checkpoint?wait=60"))
-    ids = eventually(lambda: run.requests.start("checkpoint", 7))
+    ids = eventually(lambda: run.requests.start("save:request", 7))
     monkeypatch.setattr(limits, "CLIENT_SECONDS", 0.2)
     half_a_body = raw_request("POST /stop", AUTHORIZATION, "Content-Length: 9") + b"{"
     slow = [connect(server, data) for data in (b"", b"GET /sta", half_a_body)]
@@ -43,7 +43,7 @@ def test_silent_and_slow_clients_are_dropped_but_one_that_waits_is_not(run, serv
     assert read_to_end(outlasts_the_timer).startswith(b"HTTP/1.1 202")
     run.requests.finish(ids)
     assert read_to_end(waiting).startswith(b"HTTP/1.1 200")
-    assert run.requests.pending() == {"evaluate"}
+    assert run.requests.intents() == {"evaluate:request"}
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_when_all_connections_are_busy_a_new_one_is_refused(run, server, three_c
     busy, ids = [], []
     for _ in range(3):
         busy.append(connect(server, raw_command("/checkpoint?wait=60")))
-        ids += eventually(lambda: run.requests.start("checkpoint", 7))
+        ids += eventually(lambda: run.requests.start("save:request", 7))
     assert read_to_end(connect(server)).startswith(b"HTTP/1.1 503")
     run.requests.finish(ids)
     assert [read_to_end(connection)[:12] for connection in busy] == [b"HTTP/1.1 200"] * 3
@@ -72,5 +72,5 @@ def test_when_all_connections_are_busy_a_new_one_is_refused(run, server, three_c
 
 def test_a_caller_that_hangs_up_leaves_its_command_but_no_task(run, server):
     connect(server, raw_command("/checkpoint?wait=3600")).close()
-    eventually(run.requests.pending)
+    eventually(run.requests.intents)
     eventually(lambda: not server._uvicorn.server_state.tasks)

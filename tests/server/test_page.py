@@ -283,7 +283,7 @@ def test_a_stale_tab_cannot_stop_the_next_process_on_its_port(page):
         expect(page.locator("#outcomes")).to_contain_text("The stop was not sent")
         expect(page.get_by_role("alert")).to_contain_text("Another run")
         expect(page.get_by_role("button", name="Stop…")).to_be_disabled()
-        assert requests.pending() == set()
+        assert requests.intents() == set()
 
 
 def test_the_top_row_fits_a_phone_and_says_when_it_ends_and_what_is_at_risk(page):

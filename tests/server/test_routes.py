@@ -8,18 +8,17 @@ import pytest
 
 from tests.server.fake_run import FULL, SIGNED, TOKEN
 from tests.support import eventually
-from trainmon.core.intervals import Every
 from trainmon.core.requests import MAX_OPEN
 from trainmon.runtime.stacks import format_stacks
 
 GUARDED = ["POST /checkpoint", "POST /evaluate", "POST /stop", "PATCH /schedule", "GET /stacks"]
 
 
-def answered(run, client, action, **outcome):
+def answered(run, client, action, intent, **outcome):
     """Posts `action` with a wait, and plays the training thread."""
     with ThreadPoolExecutor() as pool:
         response = pool.submit(client.post, f"/{action}?wait=60", headers=SIGNED)
-        run.requests.finish(eventually(lambda: run.requests.start(action, 7)), **outcome)
+        run.requests.finish(eventually(lambda: run.requests.start(intent, 7)), **outcome)
         return response.result()
 
 
@@ -42,16 +41,16 @@ def test_a_command_is_taken_and_can_be_followed(run, client):
     response = client.post("/checkpoint", headers=SIGNED)
     request = response.json()
     assert (response.status_code, request["state"]) == (202, "pending")
-    run.requests.finish(run.requests.start("checkpoint", 7), path="/runs/\udc80")
+    run.requests.finish(run.requests.start("save:request", 7), path="/runs/\udc80")
     done = request | {"state": "done", "step": 7, "path": "/runs/\udc80"}
     assert client.get(f"/requests/{request['id']}").json() == done
     assert client.get("/requests/0123").status_code == 404
 
 
 def test_wait_gives_the_outcome(run, client):
-    done = answered(run, client, "checkpoint", path="/runs/7")
+    done = answered(run, client, "checkpoint", "save:request", path="/runs/7")
     assert (done.status_code, done.json()["step"], done.json()["path"]) == (200, 7, "/runs/7")
-    failed = answered(run, client, "evaluate", error="out of memory")
+    failed = answered(run, client, "evaluate", "evaluate:request", error="out of memory")
     assert (failed.status_code, failed.json()["error"]) == (500, "out of memory")
     still_open = client.post("/checkpoint?wait=0.05", headers=SIGNED)
     assert (still_open.status_code, still_open.json()["state"]) == (202, "pending")
@@ -61,13 +60,55 @@ def test_a_bad_parameter_is_named_and_commands_nothing(run, client):
     for query in ("wait=-1", "wait=nan", "wait=inf", "wait=3601", "wait=soon", "save=perhaps"):
         response = client.post(f"/stop?{query}", headers=SIGNED)
         assert (response.status_code, response.json()["detail"][:4]) == (422, query[:4])
-    assert not run.requests.pending()
+    assert not run.requests.intents()
 
 
-@pytest.mark.parametrize(("query", "saves"), [("", True), ("?save=False", False)])
-def test_a_stop_saves_unless_told_not_to(run, client, query, saves):
-    assert client.post(f"/stop{query}", headers=SIGNED).status_code == 202
-    assert (run.requests.pending(), run.requests.stop_saves) == ({"stop"}, saves)
+@pytest.mark.parametrize(
+    ("query", "body", "saves"),
+    [
+        ("", "", True),
+        ("", "{}", True),
+        ("?save=False", "", False),
+        ("", '{"save": false}', False),
+        ("", '\ufeff{"save": "no"}\n', False),
+        ("", "save=false", False),
+        ("?save=0", '{"save": false, "wait": 0}', False),
+    ],
+)
+def test_a_stop_saves_unless_told_not_to(run, client, query, body, saves):
+    assert client.post(f"/stop{query}", content=body, headers=SIGNED).status_code == 202
+    assert run.requests.intents() == {"stop:requested", *saves * ["save:final"]}
+
+
+def test_a_contradiction_or_an_unknown_parameter_commands_nothing(run, client):
+    for target, body, advice in [
+        ("/stop?save=true", '{"save": false}', "save: given as both 'true' and False"),
+        ("/stop?save=0&save=1", "", "save: given as both"),
+        ("/stop?wait=1", "wait=2", "wait: given as both"),
+        ("/stop?no-save", "", "no-save: no such parameter. This command takes save"),
+        ("/stop", '{"Save": false}', "Save: no such parameter"),
+        ("/stop", '{"save": null}', "save: Input should be a valid boolean"),
+        ("/stop?save=", "", "save is empty"),
+        ("/stop", "{save: false}", "body: Invalid JSON"),
+        ("/stop", "false", "body: Invalid JSON"),
+        ("/checkpoint?wiat=60", "", "wiat: no such parameter"),
+        ("/checkpoint", '{"wait": -1}', "wait: "),
+    ]:
+        response = client.post(target, content=body, headers=SIGNED)
+        assert (response.status_code, response.json()["detail"][: len(advice)]) == (422, advice)
+    assert not run.requests.intents()
+
+
+@pytest.mark.parametrize("body", ['{"status": "firing", "alerts": []}', "the node is draining"])
+def test_a_webhook_can_ask_for_a_checkpoint(run, client, body):
+    assert client.post("/checkpoint", content=body, headers=SIGNED).status_code == 202
+    assert run.requests.intents() == {"save:request"}
+
+
+def test_the_schedule_can_come_in_the_query(run, client):
+    client.patch("/schedule?save_every=5+min", json={"log_every": "1 step"}, headers=SIGNED)
+    changes = run.requests.parameters(run.requests.start("schedule", 7))
+    assert changes == {"save_every": "5m", "log_every": "1 step"}
 
 
 def test_a_full_queue_and_an_ended_run_refuse(run, client):
@@ -82,13 +123,13 @@ def test_the_schedule_takes_what_curl_sends(run, client):
     body = '{"save_every": "auto", "eval_every": ["15 Min", "500 steps"], "log_every": null}'
     form = {"Content-Type": "application/x-www-form-urlencoded"}
     assert client.patch("/schedule", content=body, headers=SIGNED | form).status_code == 202
-    assert run.requests.changes(run.requests.start("schedule", 7)) == {
-        "save_every": Every(auto=True),
-        "eval_every": Every(900, (500,)),
-        "log_every": Every(),
+    assert run.requests.parameters(run.requests.start("schedule", 7)) == {
+        "save_every": "auto",
+        "eval_every": "15m, 500 steps",
+        "log_every": "off",
     }
     client.patch("/schedule", json={"eval_every": "off"}, headers=SIGNED)
-    assert run.requests.changes(run.requests.start("schedule", 8)) == {"eval_every": Every()}
+    assert run.requests.parameters(run.requests.start("schedule", 8)) == {"eval_every": "off"}
 
 
 def test_a_bad_schedule_says_why_and_changes_nothing(run, client):
@@ -98,14 +139,15 @@ def test_a_bad_schedule_says_why_and_changes_nothing(run, client):
         '{"save_evry": "5m"}': "save_evry: ",
         json.dumps({"log_every": ["1m"] * 21}): "at most 20 intervals",
         "{}": "at least one of save_every",
-        "": "Invalid JSON",
+        "": "at least one of save_every",
+        '{"save_every": " "}': "save_every is empty",
         '{"save_every": "\\udc80"}': "Invalid JSON",
         "[" * 10_000: "Invalid JSON",
     }.items():
         response = client.patch("/schedule", content=body, headers=SIGNED)
         assert response.status_code == 422
         assert advice in response.json()["detail"]
-    assert not run.requests.pending()
+    assert not run.requests.intents()
 
 
 def test_without_the_right_token_a_401_says_where_it_is(run, client):
@@ -116,7 +158,7 @@ def test_without_the_right_token_a_401_says_where_it_is(run, client):
             assert (response.status_code, response.headers["www-authenticate"]) == (401, "Bearer")
             assert "/runs/token" in response.text
             assert TOKEN not in response.text
-    assert not run.requests.pending()
+    assert not run.requests.intents()
 
 
 def test_a_token_may_be_any_text_and_the_scheme_any_case(run):
@@ -144,7 +186,7 @@ def test_with_the_token_off_only_other_sites_are_refused(run, unpaced):
     with run.server(token=None) as server, httpx.Client(base_url=server.url) as client:
         for case, (code, headers) in cases.items():
             assert client.post("/checkpoint", headers=headers).status_code == code, case
-    assert len(run.requests.start("checkpoint", 7)) == 4
+    assert len(run.requests.start("save:request", 7)) == 4
 
 
 def test_stacks_name_each_thread_and_start_with_main(client):

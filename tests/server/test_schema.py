@@ -35,8 +35,8 @@ def fuzz(schema, check):
 @pytest.mark.slow
 def test_every_answer_fits_the_schema_and_none_is_a_fault(run, schema, caplog):
     def finish_at_once():
-        for action in run.requests.pending():
-            run.requests.finish(run.requests.start(action, 7), path="/runs/7")
+        for intent in run.requests.intents():
+            run.requests.finish(run.requests.start(intent, 7), path="/runs/7")
 
     def check(case):
         case.call_and_validate(headers=SIGNED, checks=CHECKS)
@@ -54,6 +54,6 @@ def test_nothing_changes_without_the_token(run, schema):
         response = case.call_and_validate(checks=CHECKS)
         if case.method != "GET":
             assert response.status_code == 401
-        assert not run.requests.pending()
+        assert not run.requests.intents()
 
     fuzz(schema, check)

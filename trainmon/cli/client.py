@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from trainmon.cli.decode import decode_request, decode_status
 from trainmon.cli.errors import CommandError, UnreachableError
-from trainmon.core.requests import Action, Request
+from trainmon.core.commands import COMMANDS
+from trainmon.core.requests import Request
 from trainmon.core.status import Status
 
 if TYPE_CHECKING:
@@ -27,16 +28,15 @@ class Client:
             raise UnreachableError(f"what answers at {self.url} is not a trainmon run")
         return status
 
-    def send(
-        self, action: Action, save: bool, changes: Mapping[str, str], wait_seconds: float
-    ) -> Request:
-        wait_seconds = min(wait_seconds, _LONGEST_WAIT_SECONDS)
+    def send(self, action: str, parameters: Mapping[str, Any], wait_seconds: float) -> Request:
+        method, wait_seconds = COMMANDS[action].method, min(wait_seconds, _LONGEST_WAIT_SECONDS)
+        in_query = method == "POST"  # where a run of any version looks
         response = self._call(
-            "PATCH" if changes else "POST",
+            method,
             f"/{action}",
             wait_seconds + _ANSWER_SECONDS,
-            params={"wait": wait_seconds, **({} if save else {"save": "false"})},
-            json=changes or None,
+            params={"wait": wait_seconds, **(parameters if in_query else {})},
+            json=None if in_query else parameters,
             headers=self._authorization(),
         )
         return self._request_in(response)

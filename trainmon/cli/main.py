@@ -33,6 +33,6 @@ def _run(arguments: list[str]) -> None:
         atexit.register(gc.freeze)  # spares the exit a search for garbage
         show_status(names[0] if names else None, as_json="--json" in arguments)
     else:
-        from trainmon.cli.commands import app
+        from trainmon.cli.commands import create_app
 
-        app(arguments, prog_name="trainmon")
+        create_app()(arguments, prog_name="trainmon")

@@ -12,7 +12,7 @@ from trainmon.cli.client import Client
 from trainmon.cli.decode import decode_request, decode_status
 from trainmon.cli.errors import CommandError, UnreachableError
 from trainmon.core.intervals import format_duration
-from trainmon.core.requests import Action, Request
+from trainmon.core.requests import Request
 from trainmon.core.status import Status
 from trainmon.runtime.directory import files, layout
 from trainmon.runtime.directory.layout import PublishedRun, RunState
@@ -44,10 +44,9 @@ class Sighting:
 
 @dataclass(frozen=True)
 class Order:
-    action: Action
+    action: str
     wait_seconds: float  # for the outcome; with 0, only until the run has the order
-    save: bool = True
-    changes: Mapping[str, str] = field(default_factory=dict)
+    parameters: Mapping[str, Any] = field(default_factory=dict)
 
 
 class RunAtAddress:
@@ -125,7 +124,7 @@ class RunInFolder:
         started = time.monotonic()
         folder, process_id = self.published.path, self.published.owner.process_id
         try:
-            letter = Letter.send(folder, process_id, order.action, order.save, order.changes)
+            letter = Letter.send(folder, process_id, order.action, order.parameters)
         except OSError as error:
             raise CommandError(f"can't reach {self.name}, or leave it a command: {error}") from None
         try:
@@ -185,7 +184,7 @@ def _identity(status: Status) -> tuple[str, ...]:
 
 def _over_http(client: Client, order: Order) -> Request:
     deadline = time.monotonic() + order.wait_seconds
-    request = client.send(order.action, order.save, order.changes, order.wait_seconds)
+    request = client.send(order.action, order.parameters, order.wait_seconds)
     while request.is_open and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
         request = client.request(request.id)

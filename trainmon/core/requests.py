@@ -4,11 +4,12 @@ import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from threading import RLock
-from typing import Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
-from trainmon.core.intervals import Every
+from pydantic import Field
 
-Action = Literal["checkpoint", "evaluate", "stop", "schedule"]
+from trainmon.core.commands import COMMANDS
+
 State = Literal["pending", "running", "done", "failed"]
 
 MAX_OPEN = 1000
@@ -28,7 +29,7 @@ class Request:
     """A command, and what has become of it so far."""
 
     id: str
-    action: Action
+    action: Annotated[str, Field(json_schema_extra=lambda s: s.update(enum=[*COMMANDS]))]
     state: State = "pending"
     step: int | None = None
     path: str | None = None
@@ -39,63 +40,78 @@ class Request:
         return self.state in ("pending", "running")
 
 
+class _Wanted(NamedTuple):
+    command: str
+    parameters: Mapping[str, Any]
+    intents: frozenset[str]
+
+
 class Requests:
-    """Any thread may submit and look. Only the run starts and finishes requests."""
+    """Any thread may submit and look. Only the run starts and finishes requests.
+
+    A signal handler may ask in the middle of any method. So the lock is re-entrant, and every
+    loop runs over a copy, which is made atomically.
+    """
 
     def __init__(self, on_submit: Callable[[], None] = lambda: None) -> None:
         self._on_submit = on_submit
-        self._lock = RLock()  # re-entrant, because a user's signal handler may submit
+        self._lock = RLock()
         self._open: dict[str, Request] = {}
         self._finished: dict[str, Request] = {}
-        self._changes: dict[str, Mapping[str, Every]] = {}
+        self._pending: dict[str, _Wanted] = {}
+        self._running: dict[str, _Wanted] = {}
         self._closed = False
-        self.stop_saves = False
 
-    def submit(
-        self, action: Action, *, save: bool = True, changes: Mapping[str, Every] | None = None
-    ) -> Request:
-        """`save` goes with a stop. `changes` goes with a schedule: keys like "save_every"."""
+    def submit(self, command: str, parameters: Mapping[str, Any] = {}) -> Request:
+        """Raises ValueError for what the table of commands refuses."""
+        wanted = _read(command, parameters)
         with self._lock:
             if self._closed:
                 raise RunEndedError("the run has ended")
-            # However long the queue, a first stop gets in.
-            if len(self._open) >= MAX_OPEN and (action != "stop" or "stop" in self.pending()):
+            # However long the queue, a first stop gets in, and so does a first one that saves.
+            is_first_stop = command == "stop" and not wanted.intents <= self.intents()
+            if len(self._open) >= MAX_OPEN and not is_first_stop:
                 raise TooManyRequestsError(f"{MAX_OPEN} requests are open already")
-            request = Request(secrets.token_hex(8), action)
-            if changes:
-                self._changes[request.id] = changes
-            self.stop_saves |= action == "stop" and save
-            self._open[request.id] = request
+            request = self._add(wanted)
         self._on_submit()
         return request
+
+    def ask(self, command: str, **parameters: Any) -> None:
+        """For a caller that follows no outcome. It joins an equal request, and is never refused."""
+        wanted = _read(command, parameters)
+        with self._lock:
+            if not (self._closed or wanted in self._pending.copy().values()):
+                self._add(wanted)
+        self._on_submit()
 
     def get(self, request_id: str) -> Request | None:
         with self._lock:
             return self._open.get(request_id) or self._finished.get(request_id)
 
-    def pending(self) -> set[Action]:
-        # list() copies atomically, so the training thread needs no lock to look.
-        return {r.action for r in list(self._open.values()) if r.state == "pending"}
+    def intents(self) -> frozenset[str]:
+        """What the pending requests ask for. It takes no lock."""
+        return frozenset().union(*(wanted.intents for wanted in self._pending.copy().values()))
 
-    def start(self, action: Action, step: int) -> list[str]:
-        """Takes up every pending request for `action`, so that one action answers them all."""
+    def start(self, intent: str, step: int) -> list[str]:
+        """Takes up every pending request with this intent, so that one action answers them all."""
         with self._lock:
-            taken = [
-                r for r in list(self._open.values()) if (r.action, r.state) == (action, "pending")
-            ]
-            for request in taken:
-                self._open[request.id] = replace(request, state="running", step=step)
-        return [request.id for request in taken]
+            ids = [id_ for id_, wanted in self._pending.copy().items() if intent in wanted.intents]
+            for id_ in ids:
+                self._running[id_] = self._pending.pop(id_)
+                self._open[id_] = replace(self._open[id_], state="running", step=step)
+        return ids
 
-    def changes(self, ids: list[str]) -> dict[str, Every]:
-        """What these schedule requests ask for. The latest wins."""
-        return {key: every for id_ in ids for key, every in self._changes.get(id_, {}).items()}
+    def parameters(self, ids: list[str]) -> dict[str, Any]:
+        """Those of requests that `start` has returned, merged. The latest wins."""
+        started = [wanted for id_ in ids if (wanted := self._running.get(id_))]
+        return {key: value for wanted in started for key, value in wanted.parameters.items()}
 
     def finish(self, ids: list[str], *, path: str | None = None, error: str | None = None) -> None:
         state: State = "failed" if error else "done"
         with self._lock:
             for id_ in ids:
-                self._changes.pop(id_, None)
+                self._pending.pop(id_, None)
+                self._running.pop(id_, None)
                 if request := self._open.pop(id_, None):
                     self._finished[id_] = replace(request, state=state, path=path, error=error)
             while len(self._finished) > MAX_REMEMBERED:
@@ -106,3 +122,15 @@ class Requests:
         with self._lock:
             self._closed = True
             self.finish(list(self._open), error=error)
+
+    def _add(self, wanted: _Wanted) -> Request:
+        request = Request(secrets.token_hex(8), wanted.command)
+        self._open[request.id], self._pending[request.id] = request, wanted
+        return request
+
+
+def _read(command: str, given: Mapping[str, Any]) -> _Wanted:
+    if command not in COMMANDS:
+        raise ValueError(f"there is no command {command!r}")
+    parameters = COMMANDS[command].parameters.read(given)
+    return _Wanted(command, parameters, COMMANDS[command].handler(parameters))

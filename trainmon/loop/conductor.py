@@ -70,7 +70,7 @@ class Conductor:
         self._keep_house()
         missed = self._withdraw_offers()
         if run.ranks.size == 1:  # alone, a timer is answered at the step that notices it
-            if "schedule" in run.requests.pending():
+            if "schedule" in run.requests.intents():
                 self._change_schedule()
             triggers.read_timers(now)
         agreed = run.ranks.agreed(now)
@@ -135,7 +135,7 @@ class Conductor:
             self.saver.save("final", last=True)
         self.saver.wait()
         self.saver.withdraw_offer()
-        run.requests.finish(run.requests.start("stop", run.position.step))
+        run.requests.finish(run.requests.start("stop:requested", run.position.step))
 
     def abandon(self, error: BaseException) -> None:
         """The end of the `with` by an exception, which saves nothing and meets no other rank."""
@@ -190,7 +190,7 @@ class Conductor:
         run.read_tensors(wait=True)
         with suppress(RanksLostError):  # the save will say so
             run.ranks.add_up(run.position.step, last=True)
-        stops = run.requests.start("stop", run.position.step)
+        stops = run.requests.start("stop:requested", run.position.step)
         if reason == "requested":
             self._ends_with_save = not wishes.isdisjoint({"save:final", "save:request"})
         if self._ends_with_save:
@@ -233,7 +233,7 @@ class Conductor:
     def _change_schedule(self) -> None:
         run = self._run
         requests = run.requests.start("schedule", run.position.step)
-        changes = {key: str(every) for key, every in run.requests.changes(requests).items()}
+        changes = run.requests.parameters(requests)
         for setting, text in run.ranks.share(changes).items():
             run.schedule.by_setting[setting].every = parse_every(text, allow_auto=True)
             run.note("schedule", f"Set {setting} to {text}")

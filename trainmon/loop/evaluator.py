@@ -125,7 +125,7 @@ class Evaluator:
     def _take_requests(self) -> list[str]:
         """Those behind the standing offer, which ends here, and those that have come since."""
         offered, self._offered = self._offered or [], None
-        return offered + self._run.requests.start("evaluate", self._run.position.step)
+        return offered + self._run.requests.start("evaluate:request", self._run.position.step)
 
     def _publish(self, scores: object) -> None:
         """An odd score is not worth the evaluation, nor the save that comes after it."""

@@ -15,6 +15,7 @@ from trainmon.core.status import Checkpoint, Trigger
 from trainmon.loop import resume
 from trainmon.loop.run import Run
 from trainmon.runtime.distributed.ranks import RanksLostError
+from trainmon.runtime.futures import as_future
 
 logger = logging.getLogger("trainmon")
 
@@ -79,7 +80,7 @@ class Saver:
             self.postponed = self.postponed or trigger
             return
         self.postponed = None
-        requests = [*run.requests.start("checkpoint", step), *(stops or ())]
+        requests = [*run.requests.start("save:request", step), *(stops or ())]
         if (earlier := self._in_flight) and earlier.step != step:
             self.wait()
         with run.lock:  # or a future's thread could settle it in between
@@ -106,17 +107,18 @@ class Saver:
         run = self._run
         save = self._offered or _Save("manual", [], run.stop_reason is not None, 0)
         save.step = run.position.step
-        save.requests += run.requests.start("checkpoint", save.step)
+        save.requests += run.requests.start("save:request", save.step)
         self._offered, self._writing, self.postponed = None, save, None
         try:
             with run.pausing("save") as pause:
                 self._begin(save)
                 try:
                     yield save.handle
+                    save.handle.future = as_future(save.handle.future)
                 except _INTERRUPTS:
                     raise
                 except BaseException as error:
-                    save.error = error
+                    save.error, save.handle.future = error, None
                 self._watch(save)
                 self._settle()
         except BaseException as error:  # an interrupt, or the other ranks are out of reach
@@ -190,8 +192,8 @@ class Saver:
                 result = callback(save.step)
                 if isinstance(result, str | os.PathLike):
                     handle.path = result
-                elif _future(result):
-                    handle.future = result
+                elif future := as_future(result):
+                    handle.future = future
         except _INTERRUPTS:
             raise
         except BaseException as error:
@@ -210,7 +212,6 @@ class Saver:
         save.blocked_seconds = run.clock() - save.began
         with run.lock:
             self._in_flight, run.saves.in_flight_since = save, save.began
-        save.handle.future = None if save.error else _future(save.handle.future)
         if save.handle.future:
             save.handle.future.add_done_callback(lambda _: self._collect(save))
         else:
@@ -295,9 +296,3 @@ class Saver:
         error, self._last_error = self._last_error, None
         if error:
             raise error
-
-
-def _future(result: object) -> Any:
-    """The future in what a save returned, which `async_save` may wrap in a response."""
-    future = getattr(result, "upload_completion", result)
-    return future if hasattr(future, "add_done_callback") and hasattr(future, "exception") else None

@@ -4,7 +4,7 @@ import math
 
 from trainmon.core import agreement
 from trainmon.core.intervals import format_duration
-from trainmon.core.wishes import PROMPT, URGENT, Wish, Wishes
+from trainmon.core.wishes import PROMPT, URGENT, WISHES, Wish, Wishes
 from trainmon.loop.run import Run
 from trainmon.loop.saver import Saver
 
@@ -42,21 +42,12 @@ class Triggers:
     def wishes(self) -> Wishes:
         """Safe from any thread."""
         run = self._run
-        wishes, pending = set(self._timed), run.requests.pending()
+        asked = {"evaluate" if x == "evaluate:request" else x for x in run.requests.intents()}
+        wishes = {*self._timed, *(wish for wish in WISHES if wish in asked)}
         if run.signals.received:
             wishes.add("stop:signal")
-        if "checkpoint" in pending:
-            wishes.add("save:request")
         if self._saver.busy:
             wishes -= {"save:request", "save:time", "save:retry"}
-        if "evaluate" in pending:
-            wishes.add("evaluate")
-        if "schedule" in pending:
-            wishes.add("schedule")
-        if "stop" in pending:
-            wishes.add("stop:requested")
-            if run.requests.stop_saves:
-                wishes.add("save:final")
         return wishes - self._answered
 
     def read_timers(self, now: float) -> None:

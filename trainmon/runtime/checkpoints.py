@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainmon.runtime.distributed.team import Solo, Team, assemble
+from trainmon.runtime.futures import as_future, resolve
 
 logger = logging.getLogger("trainmon")
 
@@ -55,32 +56,20 @@ class Checkpoints:
         step = operator.index(step)
         draft = _Draft(self.folder, step, self._keep, Solo() if alone else assemble(step))
         with draft.abandoned_on_error():
-            upload = _future_in(writer(draft.begin()))
+            upload = as_future(writer(draft.begin()))
         if upload is None:
             return draft.finish()
 
         published: Future[Path] = Future()
         published.set_running_or_notify_cancel()  # too late to cancel
 
-        def finish(upload: Future[object]) -> None:
-            try:
-                with draft.abandoned_on_error():
-                    upload.result()
-                published.set_result(draft.finish())
-            except BaseException as error:  # torch's CheckpointException is no Exception
-                published.set_exception(error)
+        def finish() -> Path:
+            with draft.abandoned_on_error():
+                upload.result()
+            return draft.finish()
 
-        upload.add_done_callback(finish)
+        upload.add_done_callback(lambda _: resolve(published, finish))
         return published
-
-
-def _future_in(result: object) -> Future[object] | None:
-    result = getattr(result, "upload_completion", result)  # async_save, with asynchronous staging
-    if isinstance(result, Future):
-        return result
-    if hasattr(result, "add_done_callback"):  # to ignore it would publish half a checkpoint
-        raise TypeError(f"a background writer returns a concurrent.futures.Future, not {result!r}")
-    return None
 
 
 class _Draft:

@@ -1,20 +1,25 @@
-"""What travels over HTTP, for validation and the OpenAPI schema."""
+"""The server's answers, and their shapes for the OpenAPI schema."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from fastapi import Response
+from pydantic import BaseModel
 
-from trainmon.core.intervals import Every, parse_every
 from trainmon.core.status import Status
 
-MAX_INTERVALS = 20
-
-Intervals = Annotated[
-    str | Annotated[list[str], Field(max_length=MAX_INTERVALS)] | None,
-    Field(examples=["15m", ["500 steps", "1 epoch"], "off"]),
-]
+FRESH = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+_PROBLEMS = {
+    401: "The token is missing or wrong",
+    403: "The token is off, and another web site sent this",
+    404: "No such request is remembered",
+    409: "The run has ended",
+    413: "The body is too large",
+    422: "A parameter or the body is invalid",
+    429: "Too many requests are open",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,32 +37,14 @@ class Problem(BaseModel):
     detail: str
 
 
-class ScheduleChange(BaseModel):
-    """New intervals. null or "off" turns one off, and one that is left out stays as it is."""
-
-    model_config = ConfigDict(extra="forbid", json_schema_extra={"minProperties": 1})
-
-    save_every: Intervals = None
-    eval_every: Intervals = None
-    log_every: Intervals = None
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _is_readable(cls, value: object, info: ValidationInfo) -> object:
-        if isinstance(value, list) and len(value) > MAX_INTERVALS:
-            raise ValueError(f"give at most {MAX_INTERVALS} intervals")
-        _parse(info.field_name, value)  # before the type check, for its advice on a bare number
-        return value
-
-    @model_validator(mode="after")
-    def _changes_something(self) -> "ScheduleChange":
-        if not self.model_fields_set:
-            raise ValueError("give at least one of save_every, eval_every and log_every")
-        return self
-
-    def changes(self) -> dict[str, Every]:
-        return {key: _parse(key, value) for key, value in self if key in self.model_fields_set}
+def problems(*codes: int) -> dict[int | str, dict[str, Any]]:
+    return {code: {"model": Problem, "description": _PROBLEMS[code]} for code in codes}
 
 
-def _parse(key: str | None, value: object) -> Every:
-    return parse_every(value, allow_auto=key == "save_every")
+def json_response(data: object, code: int = 200) -> Response:
+    return Response(strict_json(data), code, FRESH, "application/json")
+
+
+def strict_json(data: object) -> str:
+    """In ASCII, which unlike UTF-8 can carry a lone surrogate."""
+    return json.dumps(data, allow_nan=False) + "\n"

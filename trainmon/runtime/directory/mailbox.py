@@ -10,12 +10,10 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from trainmon.core.intervals import parse_every
 from trainmon.core.requests import (
     MAX_REMEMBERED,
-    Action,
     Request,
     Requests,
     RunEndedError,
@@ -35,10 +33,12 @@ class Letter:
 
     @classmethod
     def send(
-        cls, folder: Path, process_id: str, action: Action, save: bool, changes: Mapping[str, str]
+        cls, folder: Path, process_id: str, action: str, parameters: Mapping[str, Any]
     ) -> "Letter":
         letter = cls(folder, f"{time.time_ns()}-{secrets.token_hex(4)}.json")  # sorts by age
         files.make_private_folder(folder / COMMANDS)
+        changes = dict(parameters)
+        save = changes.pop("save", True)  # the file format has a key of its own for this one
         command = {"process_id": process_id, "action": action, "save": save, "changes": changes}
         files.write_record(folder / COMMANDS / letter.file_name, command)
         return letter
@@ -81,16 +81,10 @@ class Mailbox:
 
 
 def _submit(command: Mapping[str, Any], requests: Requests) -> Request:
-    action: Any = command.get("action")
+    action = str(command.get("action"))
+    unsaved = {"save": False} if command.get("save") is False else {}
     try:
-        if action not in get_args(Action):
-            raise ValueError(f"there is no command {action!r}")
-        changes = {}
-        for key, text in dict(command.get("changes", {})).items():
-            if key not in ("save_every", "eval_every", "log_every"):
-                raise ValueError(f"there is no setting {key!r}")
-            changes[key] = parse_every(text, allow_auto=key == "save_every")
-        return requests.submit(action, save=command.get("save") is not False, changes=changes)
+        return requests.submit(action, {**command.get("changes", {}), **unsaved})
     except (TypeError, ValueError, RunEndedError, TooManyRequestsError) as error:
         return Request(secrets.token_hex(8), action, "failed", error=str(error))
 

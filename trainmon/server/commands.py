@@ -1,0 +1,100 @@
+"""The routes that act on a run: one for each row of the table of commands."""
+
+import asyncio
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Response
+from fastapi import Request as HttpRequest
+from pydantic import Field
+from pydantic_core import from_json
+from starlette.datastructures import QueryParams
+
+from trainmon.core.commands import Command, Parameters
+from trainmon.core.requests import Request, Requests, RunEndedError, TooManyRequestsError
+from trainmon.server.models import json_response, problems
+
+
+class Waiting(Parameters):
+    wait: float = Field(default=0, ge=0, le=3600, description="Seconds to wait for the outcome.")
+
+
+def add_route(
+    router: APIRouter, name: str, command: Command, requests: Requests, closing: asyncio.Event
+) -> None:
+    @router.api_route(
+        f"/{name}",
+        methods=[command.method],
+        name=command.operation_id or f"request_{name}",
+        description=command.summary,
+        openapi_extra=_inputs_schema(command),
+        status_code=202,
+        response_model=Request,
+        response_description="Taken, and still open",
+        responses={
+            200: {"model": Request, "description": "Done within `wait`"},
+            500: {"model": Request, "description": "Failed within `wait`"},
+            **problems(409, 413, 422, 429),
+        },
+    )
+    async def submit(http: HttpRequest) -> Response:
+        # Read here, so that the token is checked first and `curl -d` needs no Content-Type.
+        try:
+            given = http.query_params.multi_items() + _in_body(await http.body(), command)
+            wait = _read(Waiting, [pair for pair in given if pair[0] == "wait"])["wait"]
+            parameters = _read(command.parameters, [pair for pair in given if pair[0] != "wait"])
+            request = requests.submit(name, parameters)
+        except ValueError as error:
+            raise HTTPException(422, str(error)) from None
+        except RunEndedError as error:
+            raise HTTPException(409, str(error)) from None
+        except TooManyRequestsError as error:
+            raise HTTPException(429, str(error)) from None
+        began = time.monotonic()
+        while request.is_open and (waited := time.monotonic() - began) < wait:
+            if closing.is_set():
+                wait = 0  # one last look: the answer to a stop comes just before the exit
+            else:
+                # Quick to see a quick outcome, and cheap while many wait for a long one.
+                await asyncio.sleep(min(0.01 + waited / 10, 0.25, wait - waited))
+            request = requests.get(request.id) or request
+        return json_response(asdict(request), {"done": 200, "failed": 500}.get(request.state, 202))
+
+
+def _in_body(body: bytes, command: Command) -> list[tuple[str, Any]]:
+    """A command with no parameters passes over what it does not know, such as a webhook's body."""
+    is_strict = bool(command.parameters.model_fields)
+    try:
+        if re.match(rb"[\w-]+=", body):  # as from `curl -d save=false`
+            pairs = QueryParams(body.strip()).multi_items()
+        else:
+            pairs = list(from_json(body.decode("utf-8-sig").strip() or "{}").items())
+    except (AttributeError, ValueError) as error:
+        if is_strict:
+            raise ValueError("body: Invalid JSON: send one object, or no body") from error
+        return []
+    return [(key, value) for key, value in pairs if is_strict or key == "wait"]
+
+
+def _read(model: type[Parameters], pairs: list[tuple[str, Any]]) -> Mapping[str, Any]:
+    """A name may come twice, if it means the same both times."""
+    latest = dict(pairs)
+    parameters = model.read(latest)
+    for key, value in pairs:
+        if value != latest[key] and model.read({**latest, key: value}) != parameters:
+            raise ValueError(f"{key}: given as both {value!r:.80} and {latest[key]!r:.80}")
+    return parameters
+
+
+def _inputs_schema(command: Command) -> dict[str, Any]:
+    body = command.parameters.model_json_schema()
+    body.pop("required", None)  # the query may have it
+    fields = Waiting.model_json_schema()["properties"] | body["properties"]
+    query = [{"name": key, "in": "query", "schema": schema} for key, schema in fields.items()]
+    content = {"application/json": {"schema": body | {"properties": fields}}}
+    return {"parameters": query} | (
+        {"requestBody": {"content": content}} if body["properties"] else {}
+    )
