@@ -1,4 +1,3 @@
-import math
 import random
 
 import numpy as np
@@ -7,7 +6,7 @@ import pytest
 from trainmon.core.stragglers import Report, Stragglers
 
 HOSTS = ["a", "b", "c", "d"]
-IDLE = Report(0, 0, 1, 0, 1.0, 0, *[math.nan] * 4)
+IDLE = Report(collectives=0, training=1, steps=0, step_seconds=1.0, data_seconds=0)
 
 
 def test_the_share_of_moments_behind_gives_the_lag_though_steps_look_alike():

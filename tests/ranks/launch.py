@@ -6,6 +6,8 @@ import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
 
+import psutil
+
 from tests.support import ROOT
 
 
@@ -40,6 +42,11 @@ def results(folder, scenario, size=2):
     paths = [folder / f"{scenario}-{rank}.json" for rank in range(size)]
     assert all(path.exists() for path in paths), logs(folder)
     return [json.loads(path.read_text()) for path in paths]
+
+
+def connections():
+    """This process's TCP sockets."""
+    return {link for link in psutil.net_connections("tcp") if link.pid == os.getpid()}
 
 
 def logs(folder):

@@ -1,19 +1,25 @@
 """What each rank does: python -m tests.ranks.scenarios FOLDER SCENARIO[:ARGUMENT...]..."""
 
+import gc
 import json
 import os
 import signal
+import socket
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import Future
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import torch
 import torch.distributed as dist
 
 import trainmon
+from tests.ranks.launch import connections
 from tests.support import FakeClock, eventually
 
 RANK = int(os.environ.get("RANK", 0))
@@ -184,6 +190,60 @@ def meetings(kind):
     Job().train(torch.utils.data.DataLoader(range(50)) if kind == "map" else Stream(50))
     Group.maximum = maximum
     return purposes.count("fetch a batch")
+
+
+def group_with(intents):
+    from trainmon.core.stragglers import Report
+    from trainmon.runtime.distributed.group import Group
+
+    return Group(intents, finished_steps=int, report=Report, wake_loop=int, per_rank=False)
+
+
+def union():
+    with group_with(frozenset) as group:
+        names = group.union("act", {"log", f"from {RANK}"})
+        group.add_up(0, last=True)
+    return sorted(names)
+
+
+def closed_group_is_freed():
+    def intents():
+        return frozenset()
+
+    gc.disable()
+    with group_with(intents) as group:
+        group.add_up(0, last=True)
+    given, closed = weakref.ref(intents), weakref.ref(group)
+    del intents
+    freed = [given() is None]
+    del group
+    freed.append(closed() is None)
+    gc.enable()
+    return freed
+
+
+def interrupted_while_joining():
+    """Ctrl-C comes to one rank at each stage of joining in turn. Returns what that leaves."""
+    from trainmon.runtime.distributed.channel import Channel
+
+    def in_use():
+        return {*connections(), *threading.enumerate()}
+
+    stages = [(socket.socket, name) for name in ("bind", "accept", "recv", "setsockopt")]
+    stages += [(Channel, "gather"), (Channel, "broadcast"), (threading.Thread, "start")]
+    stages = [(0, *stage) for stage in stages]
+    stages += [(1, socket.socket, name) for name in ("connect", "sendall", "setsockopt", "send")]
+    errors, left = [], []
+    for rank, owner, name in stages:
+        before = in_use()
+        ctrl_c = mock.patch.object(owner, name, side_effect=KeyboardInterrupt)
+        try:
+            with ctrl_c if rank == RANK else nullcontext(), group_with(frozenset):
+                pass
+        except (KeyboardInterrupt, RuntimeError) as error:
+            errors += [error] if rank == RANK else []  # a traceback keeps its frames' sockets alive
+        left += map(str, in_use() - before)
+    return [type(error).__name__ for error in errors], left
 
 
 def save_fails_on_one_rank():

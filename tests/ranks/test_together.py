@@ -15,7 +15,8 @@ OTHERS = """
     meetings:stream save_fails_on_one_rank last_save_fails_on_one_rank background_save
     signal_in_evaluation:together signal_in_evaluation:alone straggler
     slow_save_near_the_deadline request_met_by_an_epochs_save uneven_lists_end_with_the_plan
-    background_last_save leaving_at_different_steps
+    background_last_save leaving_at_different_steps union closed_group_is_freed
+    interrupted_while_joining
 """
 
 
@@ -61,7 +62,7 @@ def test_a_periodic_save_that_uses_up_the_time_is_the_last(played):
     assert result["now"] < 3600
 
 
-def test_a_wish_that_is_met_before_it_is_heard_holds_nobody_up(played):
+def test_an_intent_that_is_met_before_it_is_heard_holds_nobody_up(played):
     assert agreed(played, "request_met_by_an_epochs_save")["status"]["step"] == 9
 
 
@@ -119,6 +120,21 @@ def test_an_empty_stream_is_an_error_on_every_rank(played, scenario):
 def test_only_streams_pay_for_an_exchange_with_each_batch(played):
     assert results(played, "meetings:map") == [0, 0]
     assert results(played, "meetings:stream") == [51, 51]
+
+
+def test_every_rank_learns_the_union_of_names(played):
+    assert results(played, "union") == [["from 0", "from 1", "log"]] * 2
+
+
+def test_a_closed_group_holds_no_callable_and_is_in_no_cycle(played):
+    assert results(played, "closed_group_is_freed") == [[True, True]] * 2
+
+
+def test_ctrl_c_while_joining_leaves_no_thread_or_socket(played):
+    assert results(played, "interrupted_while_joining") == [
+        [["KeyboardInterrupt"] * 7, []],
+        [["KeyboardInterrupt"] * 4, []],
+    ]
 
 
 def test_a_save_that_fails_on_one_rank_fails_on_all(played):

@@ -1,31 +1,28 @@
 """How ranks that each have their own clock, requests and signals come to act at one step.
 
 Steps involve no communication. A thread on each rank listens for a bell, which rings when any rank
-has a wish. Then each rank
+has an intent. Then each rank
   1. raises a fence at its next step, which its loop may not pass, and proposes that step;
-  2. learns the latest of all the proposed steps, and all the wishes, from one reduction;
+  2. learns the latest of all the proposed steps, and all the intents, from one reduction;
   3. lowers the fence, and acts on reaching that step.
 No rank can be past the decided step, because each was held at a fence no later than it. The round
 needs only the listening threads, so a loop held at a fence never waits for another rank's loop.
 """
 
-from collections.abc import Sequence
+from trainmon.core.wishes import Wish as Intent
+from trainmon.core.wishes import Wishes as Intents
 
-from trainmon.core.wishes import WISHES, Wish, Wishes
-
-# For a step's end, this is how stale a wish may grow before its rank waits for the bell.
+# For a step's end, this is how stale an intent may grow before its rank waits for the bell.
 MAX_LAG_SECONDS = 1.0
-# A wish that arises at a step's end is carried out at most this many steps later, once heard.
+# An intent that arises at a step's end is carried out at most this many steps later, once heard.
 MAX_LAG_STEPS = 2
 
-
-def encode(wishes: Wishes) -> list[int]:
-    """As numbers whose maximum over the ranks is the union."""
-    return [int(wish in wishes) for wish in WISHES]
+# A step and the names of intents, in a form that JSON can carry.
+Proposal = tuple[int, list[Intent]]
 
 
-def decode(flags: Sequence[int]) -> set[Wish]:
-    return {wish for wish, flag in zip(WISHES, flags, strict=True) if flag}
+def combine(first: Proposal, second: Proposal) -> Proposal:
+    return max(first[0], second[0]), sorted({*first[1], *second[1]})
 
 
 class Agreement:
@@ -33,38 +30,38 @@ class Agreement:
 
     def __init__(self) -> None:
         self._fence: int | None = None
-        self._decided: dict[int, set[Wish]] = {}
+        self._decided: dict[int, set[Intent]] = {}
         self._unheard_since: float | None = None
 
-    def unheard(self, wishes: Wishes) -> Wishes:
-        """A wish lasts until it is carried out, and must not be decided twice meanwhile."""
-        return wishes - self.upcoming()
+    def unheard(self, intents: Intents) -> Intents:
+        """An intent lasts until it is carried out, and must not be decided twice meanwhile."""
+        return intents - self.upcoming()
 
-    def propose(self, finished_steps: int, wishes: Wishes) -> list[int]:
+    def propose(self, finished_steps: int, intents: Intents) -> Proposal:
         self._fence = finished_steps + 1
-        return [self._fence, *encode(self.unheard(wishes))]
+        return self._fence, sorted(self.unheard(intents))
 
-    def decide(self, maximum: Sequence[int]) -> None:
-        step, *flags = maximum
-        self._decided.setdefault(step, set()).update(decode(flags))
+    def decide(self, combined: Proposal) -> None:
+        step, intents = combined
+        self._decided.setdefault(step, set()).update(intents)
         self._fence = self._unheard_since = None
 
-    def must_wait(self, step: int, wishes: Wishes, now: float) -> bool:
+    def must_wait(self, step: int, intents: Intents, now: float) -> bool:
         if self._fence is not None and step >= self._fence:
             return True
         is_stale = self._unheard_since is not None and now - self._unheard_since >= MAX_LAG_SECONDS
-        return is_stale and bool(self.unheard(wishes))  # for one that has lapsed, no bell rings
+        return is_stale and bool(self.unheard(intents))  # for one that has lapsed, no bell rings
 
-    def upcoming(self) -> Wishes:
-        return set[Wish]().union(*self._decided.values())
+    def upcoming(self) -> Intents:
+        return set[Intent]().union(*self._decided.values())
 
-    def due(self, step: int) -> Wishes:
+    def due(self, step: int) -> Intents:
         return frozenset(self._decided.get(step, ()))
 
-    def done(self, step: int, wishes: Wishes, now: float) -> bool:
-        """Ends a step, with what this rank still wishes. True if the next one must look here."""
+    def done(self, step: int, intents: Intents, now: float) -> bool:
+        """Ends a step, given the intents left on this rank. True if the next must look here."""
         self._decided.pop(step, None)
-        if not self.unheard(wishes):
+        if not self.unheard(intents):
             self._unheard_since = None
         elif self._unheard_since is None:
             self._unheard_since = now

@@ -20,16 +20,15 @@ _REMEMBERED_ROUNDS = 120
 class Report(NamedTuple):
     """One rank's figures for one round. NaN is unknown."""
 
-    wishing: float
-    collectives: float
-    training: float
-    steps: float
-    step_seconds: float
-    data_seconds: float  # in all
-    samples: float
-    tokens: float
-    samples_per_second: float
-    tokens_per_second: float
+    collectives: float = math.nan
+    training: float = math.nan
+    steps: float = math.nan
+    step_seconds: float = math.nan
+    data_seconds: float = math.nan  # in all
+    samples: float = math.nan
+    tokens: float = math.nan
+    samples_per_second: float = math.nan
+    tokens_per_second: float = math.nan
 
 
 class Stragglers:

@@ -14,7 +14,7 @@ from trainmon.loop.saver import Saver
 from trainmon.loop.snapshot import snapshot
 from trainmon.loop.triggers import Triggers
 from trainmon.runtime import cuda
-from trainmon.runtime.distributed.ranks import Ranks, RanksLostError, world_size
+from trainmon.runtime.distributed.peers import Peers, RanksLostError, world_size
 
 logger = logging.getLogger("trainmon")
 
@@ -43,7 +43,7 @@ class Conductor:
         self._epoch_evaluation_offered = False
         self._ends_with_save = True
         self._signal_answered_at = math.inf
-        run.ranks = Ranks(self.triggers.wishes)
+        run.ranks = Peers(self.triggers.wishes)
 
     @property
     def due(self) -> Due:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from trainmon.core.intervals import format_duration
 from trainmon.loop.run import Run
-from trainmon.runtime.distributed.ranks import Cutter
+from trainmon.runtime.distributed.peers import BatchLimit
 
 logger = logging.getLogger("trainmon")
 T = TypeVar("T")
@@ -24,7 +24,7 @@ class Evaluator:
     ) -> None:
         self._run, self._callback, self._in_a_hurry = run, callback, in_a_hurry
         self._offered: list[str] | None = None  # the requests behind Due.evaluate
-        self._cutters: list[Cutter] | None = None  # while evaluating: one for each pass
+        self._limits: list[BatchLimit] | None = None  # while evaluating: one for each pass
         self._begun = 0
         self._cut_step: int | None = None
         self.evaluated_step: int | None = None
@@ -40,14 +40,14 @@ class Evaluator:
 
     @property
     def active(self) -> bool:
-        return self._cutters is not None
+        return self._limits is not None
 
     @property
     def was_cut(self) -> bool:
         """Also just after it, where a loop may go on to record its score."""
-        if self._cutters is None:
+        if self._limits is None:
             return self._cut_step == self._run.position.step
-        return any(cutter.was_cut() for cutter in self._cutters)
+        return any(limit.was_cut() for limit in self._limits)
 
     def evaluate(self) -> None:
         run = self._run
@@ -83,7 +83,7 @@ class Evaluator:
             return
         run, step = self._run, self._run.position.step
         requests = self._take_requests()
-        self._cutters, self.evaluated_step = [], step
+        self._limits, self.evaluated_step = [], step
         self._begun += 1
         try:
             with run.pausing("evaluate") as pause:
@@ -94,7 +94,7 @@ class Evaluator:
             run.requests.finish(requests, error=f"{type(error).__name__}: {error}")
             raise
         finally:
-            self._cutters = None
+            self._limits = None
             run.schedule.evaluate.restarted = run.clock()
             run.alarm.ring()
         if was_cut:
@@ -112,12 +112,12 @@ class Evaluator:
 
     def batches(self, iterable: Iterable[T]) -> Iterator[T]:
         """A pass within the evaluation. It yields at least one batch, so a mean can be taken."""
-        assert self._cutters is not None
+        assert self._limits is not None
         run = self._run
-        cutter = run.ranks.cutter(f"{self._begun}/{len(self._cutters)}")
-        self._cutters.append(cutter)
+        limit = run.ranks.batch_limit(f"{self._begun}/{len(self._limits)}")
+        self._limits.append(limit)
         for done, batch in enumerate(iterable):
-            if not cutter.allows(done, hurry=done > 0 and self._in_a_hurry()):
+            if not limit.allows(done, hurry=done > 0 and self._in_a_hurry()):
                 return
             run.timeline.marked = run.clock()
             yield batch

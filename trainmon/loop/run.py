@@ -25,7 +25,7 @@ from trainmon.core.steps import Steps
 from trainmon.core.timeline import Timeline
 from trainmon.loop.settings import Settings
 from trainmon.runtime import process
-from trainmon.runtime.distributed.ranks import Ranks
+from trainmon.runtime.distributed.peers import Peers
 from trainmon.runtime.signals import Signals
 from trainmon.runtime.slurm import SlurmJob
 from trainmon.runtime.values import MAX_NAME_CHARACTERS, MAX_SCALARS, Counts, Scalars
@@ -80,7 +80,7 @@ class Run:
         self.requests = Requests(self.alarm.ring)
         self.signals = Signals(settings.signals, self.alarm.ring)
         self.job = SlurmJob.from_environment()
-        self.ranks = Ranks(frozenset)
+        self.ranks = Peers(frozenset)
         # Not read for each status: a system call costs a reader its turn with the GIL.
         self.host, self.host_memory_bytes = socket.gethostname(), process.resident_bytes()
         self.device: int | None = None

@@ -14,7 +14,7 @@ from trainmon.core.intervals import format_duration
 from trainmon.core.status import Checkpoint, Trigger
 from trainmon.loop import resume
 from trainmon.loop.run import Run
-from trainmon.runtime.distributed.ranks import RanksLostError
+from trainmon.runtime.distributed.peers import RanksLostError
 from trainmon.runtime.futures import as_future
 
 logger = logging.getLogger("trainmon")

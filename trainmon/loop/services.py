@@ -23,7 +23,7 @@ from trainmon.loop.snapshot import freeze, report, snapshot
 from trainmon.loop.watchdog import Watchdog
 from trainmon.runtime import process
 from trainmon.runtime.directory.rundir import RunFolder
-from trainmon.runtime.distributed import ranks
+from trainmon.runtime.distributed import peers
 from trainmon.runtime.terminal.console import Console
 from trainmon.runtime.ticker import Ticker
 
@@ -88,7 +88,7 @@ class Services:
 
     def _join_ranks(self) -> None:
         run = self._run
-        if run.settings.distributed and ranks.world_size() > 1:
+        if run.settings.distributed and peers.world_size() > 1:
             from trainmon.runtime.distributed.group import Group
 
             group = Group(

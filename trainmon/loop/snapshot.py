@@ -9,7 +9,7 @@ from trainmon.core.eta import Eta
 from trainmon.core.status import Counters, FrozenDict, Status
 from trainmon.loop.run import Run
 from trainmon.runtime import cuda
-from trainmon.runtime.distributed.ranks import Share
+from trainmon.runtime.distributed.peers import Share
 
 if TYPE_CHECKING:
     from trainmon.core.stragglers import Report
@@ -123,7 +123,7 @@ def report(run: Run) -> "Report":
             run.timeline.data_seconds,
             *_own_share(run),
         )
-    return Report(0, 0, *(math.nan if figure is None else figure for figure in figures))
+    return Report(0, *(math.nan if figure is None else figure for figure in figures))
 
 
 def job_share(run: Run) -> Share:

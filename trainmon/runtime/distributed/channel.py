@@ -1,90 +1,121 @@
-"""Collectives on a gloo group of our own, which never touch the user's group or device."""
+"""Collectives of JSON along a tree of connections, which never touch the user's group or device."""
 
-import ctypes
-from collections.abc import Callable, Sequence
-from datetime import timedelta
-from typing import Any
+import json
+import operator
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import wait
+from typing import Any, TypeVar
 
-import numpy as np
-import torch
-import torch.distributed as dist
-from numpy.typing import NDArray
+from trainmon.runtime.distributed.peers import RanksLostError
 
-from trainmon.runtime.distributed.ranks import RanksLostError
+T = TypeVar("T")
 
 # How long one rank may wait for another, such as for a slow save. It is gloo's own default.
-TIMEOUT = timedelta(minutes=30)
-_SLICE = timedelta(seconds=0.2)
+PATIENCE_SECONDS = 1800.0
+_SLICE_SECONDS = 0.2
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # a script may have made that signal fatal
 
 
 class Channel:
-    """For one thread. After a failure, every further call raises RanksLostError at once."""
+    """For one thread. After a failure, every further call raises RanksLostError at once.
 
-    def __init__(self, store: Any, rank: int, size: int, give_up: Callable[[], str | None]) -> None:
+    A message is one line of JSON. A rank that fails drops its connections, so its neighbours fail
+    too, and so on through the tree.
+    """
+
+    def __init__(self, rank: int, give_up: Callable[[], str | None]) -> None:
         """`give_up` is asked during each long wait, and may return a reason to end it."""
-        self._rank, self._size, self._give_up = rank, size, give_up
-        # Not new_group(): that would rename the user's later groups, and die with theirs.
-        self._group: Any = dist.ProcessGroupGloo(store, rank, size, TIMEOUT)
+        self._rank, self._give_up = rank, give_up
+        self.children: list[socket.socket] = []
+        self._parent: socket.socket | None = None
+        self._unread: dict[Any, bytearray] = {}  # for each connection
         self._lost: str | None = None
+        self._began = 0.0  # the exchange under way
 
-    def maximum(self, values: Sequence[int]) -> list[int]:
-        return self._reduce(values, np.max)
+    def add(self, link: socket.socket, *, is_parent: bool) -> None:
+        self._unread[link] = bytearray()
+        link.settimeout(_SLICE_SECONDS)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if is_parent:
+            self._parent = link
+        else:
+            self.children.append(link)
 
-    def total(self, values: Sequence[int]) -> list[int]:
-        return self._reduce(values, np.sum)
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value."""
+        with self._exchange():
+            line = self._receive(self._parent) if self._parent else _encode(value)
+            for child in self.children:
+                self._send(child, line)
+            received: T = json.loads(line)
+            return received
 
-    def broadcast(self, values: Sequence[int]) -> list[int]:
-        """Rank 0's values. The others give as many, of any value."""
-        tensor = _tensor(values, torch.int64)
-        self._wait(lambda: self._group.broadcast(tensor, 0))
-        return tensor.tolist()
+    def reduce(self, value: T, combine: Callable[[T, T], T]) -> T:
+        """On rank 0, all ranks' values combined. A parent's part is the first argument."""
+        with self._exchange():
+            for child in self.children:
+                value = combine(value, json.loads(self._receive(child)))
+            if self._parent:
+                self._send(self._parent, _encode(value))
+            return value
 
-    def gather(self, values: Sequence[float]) -> NDArray[np.float64]:
-        """A row for each rank on rank 0, and no rows elsewhere."""
-        rows = np.empty((self._size if self._rank == 0 else 0, len(values)))
-        outputs = list(torch.from_numpy(rows))
-        self._wait(lambda: self._group.gather(outputs, _tensor(values, torch.float64), 0))
-        return rows
+    def all_reduce(self, value: T, combine: Callable[[T, T], T]) -> T:
+        return self.broadcast(self.reduce(value, combine))
+
+    def gather(self, value: T) -> list[T]:
+        """On rank 0, each rank's value, in their order."""
+        pairs = self.reduce([(self._rank, value)], operator.add)
+        return [value for _, value in sorted(pairs, key=operator.itemgetter(0))]
 
     def close(self, reason: str = "the run has ended") -> None:
-        """Drops the connections, so that a rank waiting for this one fails instead of hanging."""
         self._lost = self._lost or reason
-        self._group = None
+        self._give_up = str  # the owner's method would keep the owner in a reference cycle
+        for link in self._unread:
+            link.close()
 
-    def _reduce(self, values: Sequence[int], combine: Callable[..., Any]) -> list[int]:
-        """Through rank 0: gloo's own all-reduce goes twice round a ring of all the ranks."""
-        rows = self.gather(values)  # float64 holds whole numbers up to 9e15
-        return self.broadcast([int(n) for n in combine(rows, axis=0)] if len(rows) else values)
-
-    def _wait(self, begin: Callable[[], Any]) -> None:
+    @contextmanager
+    def _exchange(self) -> Iterator[None]:
         if self._lost:
             raise RanksLostError(self._lost)
-        work = None
+        self._began = time.monotonic()
         try:
-            work = begin()
-            # In slices, so that Ctrl-C and signal handlers get their turn.
-            while not _finished(work):
-                if reason := self._give_up():
-                    raise RuntimeError(reason)
+            yield
         except BaseException as error:
-            if work is not None and not work.is_completed():
-                # gloo can't cancel work, and freeing the group would wait for it. Never free it.
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
-            self.close(f"lost touch with the other ranks: {error}")
-            if isinstance(error, RuntimeError):
+            self.close(f"lost touch with the other ranks: {str(error) or repr(error)}")
+            if isinstance(error, OSError):
                 raise RanksLostError(self._lost) from None
             raise
 
+    def _receive(self, sender: socket.socket) -> bytearray:
+        """Watches every connection, so that a slow rank does not hide another one's death."""
+        while b"\n" not in self._unread[sender]:
+            ready: list[Any] = wait(list(self._unread), _SLICE_SECONDS)
+            for link in [sender] if sender in ready else ready:
+                if not (data := link.recv(1 << 16)):
+                    raise ConnectionError("one of them has left")
+                self._unread[link] += data
+            if not ready:
+                self._check_patience()
+        line, end, self._unread[sender] = self._unread[sender].partition(b"\n")
+        return line + end
 
-def _finished(work: Any) -> bool:
-    try:
-        work.wait(_SLICE)
-    except RuntimeError:
-        if not work.is_completed():
-            return False
-        work.wait()  # raises, if it failed rather than finished just now
-    return True
+    def _send(self, receiver: socket.socket, line: bytes | bytearray) -> None:
+        rest = memoryview(line)
+        while rest:
+            with suppress(TimeoutError):
+                rest = rest[receiver.send(rest, _NO_SIGPIPE) :]
+            if rest:
+                self._check_patience()
+
+    def _check_patience(self) -> None:
+        if reason := self._give_up():
+            raise ConnectionError(reason)
+        if time.monotonic() - self._began > PATIENCE_SECONDS:
+            raise TimeoutError(f"no answer in {PATIENCE_SECONDS:g} s")
 
 
-def _tensor(values: Sequence[float], dtype: torch.dtype) -> torch.Tensor:
-    return torch.tensor(values, dtype=dtype, device="cpu")  # whatever the user's default device
+def _encode(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode() + b"\n"

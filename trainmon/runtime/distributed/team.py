@@ -1,38 +1,35 @@
 """The ranks that write one checkpoint together.
 
 They talk through torch.distributed's key-value store, never by a collective, so this is safe on
-any thread while training goes on. Every wait polls: a blocking call would hold the store client's
-lock against the rest of the process. Every wait also ends, and one rank's failure ends them all.
+any thread while training goes on. Every wait ends, and one rank's failure ends them all.
 """
 
 import os
 import secrets
 import socket
 import sys
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+
+from trainmon.runtime.distributed.peers import world_size
+from trainmon.runtime.distributed.polling import poll
 
 ARRIVAL_SECONDS = 60.0
 
 
 def assemble(step: int) -> "Solo | Team":
     """Waits until every rank has come to save `step`."""
-    dist = sys.modules.get("torch.distributed")
-    if not (dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
-        if (
-            dist
-            and not dist.is_initialized()
-            and os.environ.get("WORLD_SIZE", "1") not in ("", "1")
-        ):
-            raise RuntimeError(
-                "this is one of several ranks, but it has no process group: destroy that only "
-                "after the Recorder's `with`. If this rank saves by itself, pass alone=True"
-            )
-        return Solo()
-    store = dist.PrefixStore("trainmon/checkpoints", dist.distributed_c10d._get_default_store())
-    return Team(store, dist.get_rank(), dist.get_world_size(), step)
+    dist: Any = sys.modules.get("torch.distributed")
+    if (size := world_size()) > 1:
+        store = dist.distributed_c10d._get_default_store()
+        return Team(dist.PrefixStore("trainmon/checkpoints", store), dist.get_rank(), size, step)
+    if dist and not dist.is_initialized() and os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
+        raise RuntimeError(
+            "this is one of several ranks, but it has no process group: destroy that only "
+            "after the Recorder's `with`. If this rank saves by itself, pass alone=True"
+        )
+    return Solo()
 
 
 class Solo:
@@ -67,7 +64,7 @@ class Team:
             store.set(invitation, self._id)
         arrived = self._admit if self.leads else lambda: self._apply(invitation)
         seconds = min(ARRIVAL_SECONDS, self._patience)
-        if not _poll(arrived, seconds):
+        if not poll(arrived, seconds):
             raise TimeoutError(
                 f"not all {size} ranks called Checkpoints.save for step {step} within "
                 f"{seconds:g} s. Call it on every rank, or pass alone=True where one rank saves"
@@ -100,7 +97,7 @@ class Team:
         with suppress(RuntimeError):
             self._count("left", add=1)
             if self.leads:
-                _poll(lambda: self._count("left") == self._size, ARRIVAL_SECONDS)
+                poll(lambda: self._count("left") == self._size, ARRIVAL_SECONDS)
 
     def _admit(self) -> bool:
         if self._count("applicants") < self._size - 1:
@@ -123,7 +120,7 @@ class Team:
 
     def _wait(self, condition: Callable[[], bool], what: str) -> None:
         failure = self._key("failure")
-        if not _poll(lambda: condition() or self._store.check([failure]), self._patience):
+        if not poll(lambda: condition() or self._store.check([failure]), self._patience):
             raise TimeoutError(f"waited {self._patience:g} s for {what}")
         if self._store.check([failure]):
             raise RuntimeError(self._read(failure))
@@ -136,14 +133,3 @@ class Team:
 
     def _read(self, key: str) -> str:
         return str(self._store.get(key), "utf-8")
-
-
-def _poll(condition: Callable[[], bool], seconds: float) -> bool:
-    """Asks less often as the wait grows, which spares the store and delays by a tenth at most."""
-    start = time.monotonic()
-    while not condition():
-        waited = time.monotonic() - start
-        if waited > seconds:
-            return False
-        time.sleep(min(max(waited / 10, 0.001), 1.0))
-    return True

@@ -8,13 +8,13 @@ batches are allowed. A rank that needs more raises it, and one in a hurry closes
 import time
 from typing import Any
 
-from trainmon.runtime.distributed.ranks import Cutter
+from trainmon.runtime.distributed.peers import BatchLimit
 
 _LEASE_SECONDS = 0.5
 _CLOSED = "!"
 
 
-class StoreCutter(Cutter):
+class SharedBatchLimit(BatchLimit):
     def __init__(self, store: Any, key: str) -> None:
         super().__init__()
         self._store, self._key = store, key

@@ -1,11 +1,11 @@
-"""What a run asks of its ranks. `Ranks` is the answer for one process; `Group` extends it."""
+"""What a run asks of its ranks. `Peers` is the answer for one process; `Group` extends it."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import NamedTuple, TypeVar
 
 from trainmon.core import status
-from trainmon.core.wishes import Wishes
+from trainmon.core.wishes import Wishes as Intents
 
 T = TypeVar("T")
 
@@ -23,26 +23,26 @@ class Share(NamedTuple):
     tokens_per_second: float | None = None
 
 
-class Ranks:
+class Peers:
     """A job of one process, which always agrees with itself."""
 
     rank = 0
     size = 1
 
-    def __init__(self, wishes: Callable[[], Wishes]) -> None:
-        self._wishes = wishes
+    def __init__(self, intents: Callable[[], Intents]) -> None:
+        self._intents = intents
         self.others = Share()
         self.summary: status.Ranks | None = None
 
-    def agreed(self, now: float) -> Wishes:
+    def agreed(self, now: float) -> Intents:
         """What every rank does at the step that has just ended."""
-        return self._wishes()
+        return self._intents()
 
     def carried_out(self, now: float) -> bool:
         """Ends that step. True if the next one must call `agreed` too."""
         return False
 
-    def upcoming(self) -> Wishes:
+    def upcoming(self) -> Intents:
         """What has been agreed for a step that is yet to end."""
         return frozenset()
 
@@ -53,6 +53,9 @@ class Ranks:
         """A `patient` rank does not suspect the others of being stuck."""
         return list(values)
 
+    def union(self, purpose: str, names: Set[str]) -> frozenset[str]:
+        return frozenset(names)
+
     def share(self, data: T) -> T:
         """Rank 0's JSON-able data."""
         return data
@@ -60,11 +63,11 @@ class Ranks:
     def add_up(self, step: int, *, last: bool = False) -> None:
         """Makes `others` exact. After the `last` time, ranks may leave without notice."""
 
-    def cutter(self, key: str) -> "Cutter":
-        return Cutter()
+    def batch_limit(self, key: str) -> "BatchLimit":
+        return BatchLimit()
 
 
-class Cutter:
+class BatchLimit:
     """Decides where a pass inside an evaluation ends early."""
 
     def __init__(self) -> None:
