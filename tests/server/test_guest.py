@@ -1,24 +1,35 @@
 """What a process can do around the server, and what the server must not do to the process."""
 
 import asyncio
+import gc
+import inspect
+import itertools
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
 import textwrap
 import threading
+import weakref
 
 import httpx
+import psutil
 import pytest
 
 from tests.server.fake_run import FakeRun, connect, raw_command, raw_request, read_to_end
 from tests.support import ROOT, eventually
 from trainmon.server import pacing, page, thread
+from trainmon.server.app import create_app
 
 
 def is_up(server):
     return httpx.get(f"{server.url}/healthz", timeout=60, trust_env=False).is_success
+
+
+def server_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "trainmon-server"]
 
 
 def refuses_connections(server):
@@ -86,12 +97,67 @@ def test_a_bind_that_fails_raises(run, monkeypatch):
 
 def test_an_app_that_fails_to_start_raises_and_leaves_no_thread(run, monkeypatch):
     monkeypatch.setattr(page, "_record", None)
-    before = set(threading.enumerate())
     server = run.server()
     with pytest.raises(OSError, match="did not start"):
         server.__enter__()
     assert refuses_connections(server)
-    eventually(lambda: set(threading.enumerate()) <= before)
+    assert not server_threads()
+
+
+def test_ctrl_c_at_any_line_of_entering_leaves_no_thread_and_no_socket(run, caplog):
+    def interrupt_at(line):
+        lines = itertools.count()
+
+        def trace(frame, event, argument):
+            if event == "line" and next(lines) == line:
+                raise KeyboardInterrupt
+            return trace if frame.f_code.co_filename == thread.__file__ else None
+
+        return trace
+
+    descriptors, tracer = psutil.Process().num_fds(), sys.gettrace()
+    for line in itertools.count():
+        server = run.server()
+        sys.settrace(interrupt_at(line))
+        try:
+            server.__enter__()
+        except KeyboardInterrupt:
+            assert not server_threads()
+            assert psutil.Process().num_fds() <= descriptors
+        else:
+            break
+        finally:
+            sys.settrace(tracer)
+    server.__exit__()
+    assert line > 2
+    assert caplog.messages == []
+
+
+def test_ctrl_c_while_the_app_is_built_is_raised_as_it_is(run, monkeypatch):
+    def interrupted(*args):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return create_app(*args)
+
+    monkeypatch.setattr(thread, "create_app", interrupted)
+    server = run.server()
+    with pytest.raises(KeyboardInterrupt):
+        server.__enter__()
+    assert not server_threads()
+    assert refuses_connections(server)
+
+
+def test_after_the_exit_it_holds_nothing_of_the_run():
+    run = FakeRun()
+    references = weakref.ref(run), weakref.ref(run.requests)
+    gc.disable()
+    try:
+        with run.server() as server:
+            for request in (raw_command("/stop"), raw_request("GET /metrics", "Connection: close")):
+                assert read_to_end(connect(server, request)).startswith(b"HTTP/1.1 20")
+        del run
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_it_works_inside_a_running_event_loop_as_in_a_notebook(run):
@@ -109,26 +175,34 @@ def test_callers_that_wait_at_the_exit_get_their_answer(run):
         idle = connect(server, raw_request("POST /stop", "Content-Length: 9"))
         eventually(lambda: run.requests.intents() >= {"stop:requested", "save:request"})
         run.requests.finish(run.requests.start("stop:requested", 7))
-    assert not server._thread.is_alive()
+    assert not server_threads()
     assert read_to_end(stop).startswith(b"HTTP/1.1 200")
     assert read_to_end(save).startswith(b"HTTP/1.1 202")
     idle.close()
 
 
-def test_a_dead_thread_costs_one_warning_and_closes_the_port(run, monkeypatch, caplog):
-    select, faults = pacing.PacedSelector.select, []
+@pytest.mark.filterwarnings("ignore:unclosed transport")
+def test_a_dead_thread_costs_one_warning_and_leaves_no_socket_and_no_task(run, monkeypatch, caplog):
+    """The garbage collector would unwind a task that was left, in the middle of any other code.
+
+    Starlette formats a traceback as it unwinds, which parses source. Python 3.11.7 raises
+    SystemError where that interrupts another `ast.parse`.
+    """
+    tasks = []
 
     def faulty(self, timeout=None):
-        if faults:
-            raise faults[0]
-        return select(self, timeout)
+        tasks.extend(asyncio.all_tasks())
+        raise MemoryError("injected")
 
-    monkeypatch.setattr(pacing.PacedSelector, "select", faulty)
     with run.server() as server:
-        faults.append(MemoryError("injected"))
-        server._thread.join(60)  # the page's sampler wakes the loop
+        waiting = connect(server, raw_command("/checkpoint?wait=3600"))
+        eventually(run.requests.intents)
+        monkeypatch.setattr(pacing.PacedSelector, "select", faulty)
+        eventually(lambda: not server_threads())
         assert refuses_connections(server)
+        read_to_end(waiting)
         server.linger()
+    assert {inspect.getcoroutinestate(task.get_coro()) for task in tasks} == {inspect.CORO_CLOSED}
     (record,) = caplog.records
     assert (record.name, record.levelno) == ("trainmon", logging.WARNING)
     assert "injected" in record.getMessage()
@@ -220,9 +294,9 @@ def test_a_connection_that_arrives_with_the_exit_is_closed(run, caplog):
     def arrive():
         late.append(connect(server))
         # In the same turn of the loop as the accept.
-        asyncio.get_running_loop().call_soon(server._uvicorn._closing.set)
+        asyncio.get_running_loop().call_soon(server._closing.set)
 
     with run.server() as server:
-        server._uvicorn._loop.call_soon_threadsafe(arrive)
+        server._loop.call_soon_threadsafe(arrive)
         assert read_to_end(eventually(lambda: late)[0]) == b""
     assert caplog.messages == []

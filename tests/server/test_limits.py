@@ -1,3 +1,6 @@
+import asyncio
+
+import psutil
 import pytest
 
 from tests.server.fake_run import SIGNED, TOKEN, connect, raw_command, raw_request, read_to_end
@@ -25,6 +28,13 @@ def test_a_body_at_the_limit_and_many_cookies_are_taken(client):
     body = '{"log_every": "1m"}'.ljust(limits.MAX_BODY_BYTES)
     headers = SIGNED | {"Cookie": "a=" + "b" * 30_000}
     assert client.patch("/schedule", content=body, headers=headers).status_code == 202
+
+
+@pytest.mark.parametrize("length", ["", "ten", "-1", "1, 2"])
+def test_a_malformed_length_is_refused(run, server, length):
+    request = raw_request("POST /stop", AUTHORIZATION, f"Content-Length: {length}")
+    assert read_to_end(connect(server, request)).startswith(b"HTTP/1.1 400")
+    assert not run.requests.intents()
 
 
 def test_endless_headers_are_refused(server):
@@ -71,6 +81,23 @@ def test_when_all_connections_are_busy_a_new_one_is_refused(run, server, three_c
 
 
 def test_a_caller_that_hangs_up_leaves_its_command_but_no_task(run, server):
+    with connect(server, raw_command("/checkpoint?wait=3600")):
+        eventually(run.requests.intents)
+        while_waiting = asyncio.all_tasks(server._loop)
+    eventually(lambda: sum(task.done() for task in while_waiting) == 2)  # the wait and its watcher
+    assert run.requests.intents() == {"save:request"}
+
+
+def test_a_caller_need_not_stay_for_the_answer(run, server):
     connect(server, raw_command("/checkpoint?wait=3600")).close()
-    eventually(run.requests.intents)
-    eventually(lambda: not server._uvicorn.server_state.tasks)
+    assert eventually(run.requests.intents) == {"save:request"}
+
+
+def test_a_client_that_takes_no_answer_is_dropped(run, server, monkeypatch):
+    monkeypatch.setattr(limits, "CLIENT_SECONDS", 0.5)
+    run.change(name="n" * 2**25)  # more than the kernel buffers
+    descriptors = psutil.Process().num_fds()
+    connection = connect(server, raw_request("GET /status"))
+    assert connection.recv(12) == b"HTTP/1.1 200"
+    eventually(lambda: psutil.Process().num_fds() <= descriptors + 1)  # only the client's end
+    assert len(read_to_end(connection)) < 2**25

@@ -1,14 +1,15 @@
-"""What one client, or many, can make the server hold: connections, bodies and time."""
+"""What clients can make the server hold. uvicorn keeps any number of slow ones for ever."""
 
 import asyncio
 import math
+import socket
 import time
+from contextlib import suppress
 from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from trainmon.server.access import Access
 from trainmon.server.pacing import Budget
@@ -28,11 +29,55 @@ _BUSY_ANSWER = (
 )
 
 
+class Client:
+    """A connection. It is idle, and its timer runs, unless the app is working on its request."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket, self.has_asked = connection, False
+        self.start_timer()
+
+    def start_timer(self) -> None:
+        self.timer = asyncio.get_running_loop().call_later(CLIENT_SECONDS, hang_up, self.socket)
+
+
+def hang_up(connection: socket.socket, how: int = socket.SHUT_RDWR) -> None:
+    """uvicorn then sees the connection end, and closes it."""
+    with suppress(OSError):
+        connection.shutdown(how)
+
+
+class Listener(socket.socket):
+    """A listening socket that keeps its clients, by both ends' addresses, within the limit."""
+
+    def __init__(self, fileno: int) -> None:
+        super().__init__(fileno=fileno)
+        self.clients: dict[tuple[Any, Any], Client] = {}
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        connection, address = super().accept()
+        self.clients = {ends: c for ends, c in self.clients.items() if c.socket.fileno() >= 0}
+        self.clients[connection.getsockname()[:2], address[:2]] = Client(connection)
+        if len(self.clients) > MAX_CONNECTIONS:
+            # The one that has been idle longest goes: the new one, if all others are busy.
+            idle = {k: c.timer.when() for k, c in self.clients.items() if not c.timer.cancelled()}
+            oldest = self.clients.pop(min(idle, key=idle.__getitem__))
+            if not oldest.has_asked:
+                with suppress(OSError):
+                    oldest.socket.send(_BUSY_ANSWER)
+            hang_up(oldest.socket)
+        return connection, address
+
+    def __exit__(self, *exc_info: object) -> None:
+        for client in self.clients.values():
+            client.socket.close()
+        self.close()
+
+
 class Gate:
     """Stands before the app. It refuses large bodies, and makes readers wait their turn."""
 
-    def __init__(self, app: ASGIApp, access: Access, budget: Budget) -> None:
-        self._app, self._access, self._budget = app, access, budget
+    def __init__(self, app: ASGIApp, listener: Listener, access: Access, budget: Budget) -> None:
+        self._app, self._listener, self._access, self._budget = app, listener, access, budget
         self._scraped_at = -math.inf
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -40,18 +85,31 @@ class Gate:
             return await self._app(scope, receive, send)
         scope["state"]["asked_at"] = time.perf_counter()
         headers = Headers(scope=scope)
-        body = await _read_body(headers, receive)
-        if body is None:
+        request = await _read_body(headers, receive)
+        if request is None:
             detail = {"detail": f"a body has at most {MAX_BODY_BYTES} bytes"}
             return await JSONResponse(detail, 413, {"Connection": "close"})(scope, receive, send)
-        if not self._passes_the_queue(scope["method"], headers):
-            await self._budget.turn()
-        unread: list[Message] = [{"type": "http.request", "body": body}]
+        client = self._listener.clients.get((scope["server"], scope["client"]))
+        if not client or request["type"] == "http.disconnect":
+            return None
+        client.has_asked = True
+        client.timer.cancel()
+        unread, task = [request], asyncio.current_task()
+        # A caller who hangs up gives up its place in the queue, or its wait.
+        disconnect = asyncio.ensure_future(receive())
+        disconnect.add_done_callback(lambda _: task and task.cancel())
 
         async def replay() -> Message:
-            return unread.pop() if unread else await receive()
+            return unread.pop() if unread else await disconnect
 
-        return await self._app(scope, replay, send)
+        async def answer(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                client.start_timer()
+            await send(message)
+
+        if not self._passes_the_queue(scope["method"], headers):
+            await self._budget.turn()
+        return await self._app(scope, replay, answer)
 
     def _passes_the_queue(self, method: str, headers: Headers) -> bool:
         if method in ("POST", "PATCH"):
@@ -62,8 +120,8 @@ class Gate:
         return False
 
 
-async def _read_body(headers: Headers, receive: Receive) -> bytes | None:
-    """None for a body that is too large, as soon as that is known."""
+async def _read_body(headers: Headers, receive: Receive) -> Message | None:
+    """The whole body as one message. None for one that is too large, as soon as that is known."""
     if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
         return None
     body = bytearray()
@@ -71,67 +129,5 @@ async def _read_body(headers: Headers, receive: Receive) -> bytes | None:
         message = await receive()
         body += message.get("body", b"")
         if not message.get("more_body") and len(body) <= MAX_BODY_BYTES:
-            return bytes(body)
+            return {**message, "body": bytes(body)}
     return None
-
-
-class Connection(H11Protocol):
-    """uvicorn's, which by itself keeps any number of silent or slow clients for ever."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._app, self.app = self.app, self._answer
-        self._answering: asyncio.Task[Any] | None = None
-        self._timer = self.loop.call_later(CLIENT_SECONDS, self._expire)
-
-    @property
-    def waits_for_client(self) -> bool:
-        cycle = self.cycle
-        return not cycle or cycle.more_body or cycle.response_started or self.flow.write_paused
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        if len(self.connections) > MAX_CONNECTIONS:
-            self._make_room()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._timer.cancel()
-        self.app = self._app  # breaks a cycle: many trainers turn the garbage collector off
-        if self._answering:
-            self._answering.cancel()  # gives up its place in the queue, or its wait
-            self._answering = None
-
-    def on_response_complete(self) -> None:
-        self._restart_timer()
-        super().on_response_complete()
-
-    def shutdown(self) -> None:
-        if self.cycle and self.cycle.more_body:
-            self.transport.abort()
-        else:
-            super().shutdown()
-
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self in self.connections:
-            self._answering = asyncio.current_task()
-            await self._app(scope, receive, send)
-
-    def _make_room(self) -> None:
-        """Drops the connection that has been idle longest: this one, if all others are busy."""
-        idle = [c for c in self.connections if isinstance(c, Connection) and c.waits_for_client]
-        oldest = min(idle, key=lambda connection: connection._timer.when())
-        if not oldest.cycle:
-            oldest.transport.write(_BUSY_ANSWER)
-        oldest.transport.abort()
-        self.connections.discard(oldest)
-
-    def _restart_timer(self) -> None:
-        self._timer.cancel()
-        self._timer = self.loop.call_later(CLIENT_SECONDS, self._expire)
-
-    def _expire(self) -> None:
-        if self.waits_for_client:
-            self.transport.abort()
-        else:
-            self._restart_timer()

@@ -6,12 +6,13 @@ import errno
 import ipaddress
 import logging
 import os
+import queue
 import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+import weakref
+from collections.abc import Awaitable, Callable, Iterator
 
 import uvicorn
 
@@ -29,11 +30,14 @@ _FAREWELL_SECONDS = 2  # for the answers that are under way when the server stop
 _JOIN_SECONDS = 5.0
 _LIBRARY_LOGGERS = ("asyncio", "uvicorn.access", "uvicorn.asgi", "uvicorn.error")
 
-_serving: set["_Uvicorn"] = set()
+_listeners: weakref.WeakSet[limits.Listener] = weakref.WeakSet()
 
 
 class Server:
-    """Serves one run while entered. Entering raises OSError if it cannot."""
+    """Serves one run, once, while entered. Entering raises OSError if it cannot.
+
+    Its own thread opens and closes everything, because no KeyboardInterrupt lands there.
+    """
 
     url: str  # works on this machine
     public_url: str  # also on others, where the server listens beyond loopback
@@ -49,33 +53,36 @@ class Server:
         token: str | None,
         token_hint: str = "",  # where the token is, for a 401
     ) -> None:
-        self._status, self._requests = status, requests
-        self._address = host, port
-        self._access = Access(token, token_hint)
+        # FastAPI's caches outlive the app, and these two lead to the model. So the app gets weak
+        # references, and the strong ones last until the exit.
+        self._served: object = status, requests
+        self._status, self._requests = weakref.proxy(status), weakref.proxy(requests)
+        self._address, self._access = (host, port), Access(token, token_hint)
+        self._scrapers, self._budget, self._closing = Scrapers(), Budget(), asyncio.Event()
+        self._started: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        self._loop: asyncio.AbstractEventLoop | None = None  # once it has started
+        self._is_exiting = False
+        self._thread = threading.Thread(target=self._run, name="trainmon-server", daemon=True)
 
     def __enter__(self) -> "Server":
-        self._scrapers, budget, closing = Scrapers(), Budget(), asyncio.Event()
-        app = create_app(self._status, self._requests, self._access, self._scrapers, closing)
-        gate = limits.Gate(app, self._access, budget)
-        listener = _listen(*self._address)
-        host, self.port, *_ = listener.getsockname()
-        self.url, self.public_url = _url(host, self.port), _public_url(host, self.port)
-        self._uvicorn = _Uvicorn(gate, listener, budget, closing)
-        self._thread = threading.Thread(
-            target=self._uvicorn.run_quietly, name="trainmon-server", daemon=True
-        )
         try:
             self._thread.start()
-            self._uvicorn.ready.result()
-        except Exception as error:
-            listener.close()
-            raise OSError(f"the server did not start: {error!r}") from error
-        return self
+            if error := self._started.get():
+                raise error
+            return self
+        except BaseException:
+            error = None  # or it is in a cycle with this frame, and so with its callers'
+            self.__exit__()
+            raise
 
     def __exit__(self, *exc_info: object) -> None:
+        self._is_exiting, self._budget.applies = True, False
         if self._thread.is_alive():  # not in a forked child, which shares the loop's descriptors
-            self._uvicorn.stop()
+            with contextlib.suppress(RuntimeError):  # the loop has died meanwhile
+                if self._loop:
+                    self._loop.call_soon_threadsafe(self._closing.set)
             self._thread.join(_JOIN_SECONDS)
+        self._served = None
 
     def linger(self, max_seconds: float = MAX_LINGER_SECONDS) -> None:
         """Waits until each Prometheus that is due within `max_seconds` has seen the run's end."""
@@ -83,93 +90,82 @@ class Server:
         while self._thread.is_alive() and self._scrapers.expected(time.monotonic(), deadline):
             time.sleep(0.02)
 
+    def _run(self) -> None:
+        if self._is_exiting:  # before this thread was alive, so nobody waits for it
+            return
+        if hasattr(signal, "SIGPIPE"):
+            # Where a script has restored its default, a client that hangs up would kill training.
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
+        try:
+            with _libraries_muted(), _listen(*self._address) as listener:
+                _run_paced(self._serve(listener), self._budget)
+            raise RuntimeError("the app has ended")
+        except BaseException as error:
+            if not self._loop:
+                is_address = isinstance(error, OSError | UnicodeError)
+                self._started.put(error if is_address else OSError(f"it did not start: {error!r}"))
+            elif not self._is_exiting:
+                logger.warning("the server has died, and training goes on: %r", error)
 
-class _Config(uvicorn.Config):
-    def configure_logging(self) -> None:
-        """Logging is the user's to configure."""
+    async def _serve(self, listener: limits.Listener) -> None:
+        host, self.port, *_ = listener.getsockname()
+        self.url, self.public_url = _url(host, self.port), _public_url(host, self.port)
 
+        async def wait_for_exit() -> None:
+            self._loop = loop = asyncio.get_running_loop()
+            self._started.put(None)
+            if not self._is_exiting:
+                self._budget.applies = True
+                await self._closing.wait()
+            self._budget.applies, server.should_exit = False, True
+            # asyncio leaks a connection that it has accepted, but not yet set up, when it closes.
+            loop.remove_reader(listener)
+            for _ in range(2):
+                await asyncio.sleep(0)
+            for client in listener.clients.values():
+                if not client.timer.cancelled():  # so that half a request does not delay the exit
+                    limits.hang_up(client.socket, socket.SHUT_RD)
+                loop.call_later(_FAREWELL_SECONDS, limits.hang_up, client.socket)
 
-class _Uvicorn(uvicorn.Server):
-    """uvicorn on a paced event loop of its own, whatever the process's loop policy is."""
-
-    def __init__(
-        self, gate: limits.Gate, listener: socket.socket, budget: Budget, closing: asyncio.Event
-    ) -> None:
+        app = create_app(self._status, self._requests, self._access, self._scrapers, self._closing)
         config = _Config(
-            gate,
-            http=limits.Connection,
+            limits.Gate(app, listener, self._access, self._budget),
+            http="h11",
             ws="none",
             lifespan="on",
             interface="asgi3",
             workers=1,  # or it reads WEB_CONCURRENCY
             proxy_headers=False,
+            date_header=False,  # only a tick would bring it up to date
             backlog=limits.MAX_CONNECTIONS,
             timeout_keep_alive=limits.KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_FAREWELL_SECONDS,
+            timeout_graceful_shutdown=_FAREWELL_SECONDS + 1,
             h11_max_incomplete_event_size=limits.MAX_HEADER_BYTES,
+            # While its first tick waits here, uvicorn does not take the GIL ten times a second.
+            callback_notify=wait_for_exit,
         )
-        super().__init__(config)
-        self._listener, self._budget, self._closing = listener, budget, closing
-        self.ready: Future[None] = Future()
+        server = uvicorn.Server(config)
+        await server.serve([listener])
 
-    def run_quietly(self) -> None:
-        if hasattr(signal, "SIGPIPE"):
-            # Where a script has restored its default, a client that hangs up would kill training.
-            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
-        _serving.add(self)
+
+class _Config(uvicorn.Config):
+    def configure_logging(self) -> None:
+        """Logging is the user's. Even with `log_config=None`, uvicorn would rename level 5."""
+
+
+def _run_paced(main: Awaitable[None], budget: Budget) -> None:
+    """Like `asyncio.run`, but on a paced loop, whatever the process's loop policy is."""
+    with contextlib.closing(asyncio.SelectorEventLoop(PacedSelector(budget))) as loop:
+        # Also reached from other threads, when they collect the tasks of a loop that died.
+        loop.set_exception_handler(lambda _, context: logger.debug("server: %s", context))
         try:
-            with _libraries_muted(), self._listener, self._event_loop() as self._loop:
-                self._loop.run_until_complete(self.serve([self._listener]))
-            if not self.ready.done():
-                raise RuntimeError("the app failed to start")
-        except BaseException as error:
-            if self.ready.done():
-                logger.warning("the server has died, and training goes on: %r", error)
-            else:
-                self.ready.set_exception(RuntimeError(error))
+            loop.run_until_complete(main)
         finally:
-            _serving.discard(self)
-
-    def stop(self) -> None:
-        self._budget.applies = False
-        with contextlib.suppress(RuntimeError):  # the loop has died meanwhile
-            self._loop.call_soon_threadsafe(self._closing.set)
-
-    async def main_loop(self) -> None:
-        """In place of uvicorn's, which takes the GIL ten times a second to look at a flag."""
-        self._budget.applies = True
-        self.ready.set_result(None)
-        await self._closing.wait()
-        # asyncio leaks a connection that it has accepted, but not yet set up, when it closes.
-        self._loop.remove_reader(self._listener)
-        for _ in range(2):
-            await asyncio.sleep(0)
-
-    def release_sockets(self) -> None:
-        """For a forked child, such as a loader's worker, which would keep them all open."""
-        self._listener.close()
-        with open(os.devnull) as nothing:  # noqa: PTH123
-            for connection in self.server_state.connections:
-                # Closing the transport would take it out of the epoll set that the parent shares.
-                if (descriptor := connection.transport.get_extra_info("socket").fileno()) >= 0:
-                    os.dup2(nothing.fileno(), descriptor, inheritable=False)
-
-    @contextlib.contextmanager
-    def _event_loop(self) -> Iterator[asyncio.AbstractEventLoop]:
-        with contextlib.closing(asyncio.SelectorEventLoop(PacedSelector(self._budget))) as loop:
-            # Also reached from other threads, when they collect the tasks of a loop that died.
-            loop.set_exception_handler(lambda _, context: logger.debug("server: %s", context))
-            try:
-                yield loop
-            finally:
-                self._budget.applies = False
-                for connection in list(self.server_state.connections):
-                    connection.transport.abort()
-                if tasks := asyncio.all_tasks(loop):
-                    for task in tasks:
-                        task.cancel()
-                    loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
-                loop.run_until_complete(loop.shutdown_asyncgens())
+            # A loop that died can't cancel its tasks. Left open, they would unwind in whichever
+            # thread collects garbage next, in the middle of the user's code.
+            for task in asyncio.all_tasks(loop):
+                with contextlib.suppress(Exception):
+                    task.get_coro().close()
 
 
 @contextlib.contextmanager
@@ -187,16 +183,17 @@ def _libraries_muted() -> Iterator[None]:
         yield
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int) -> limits.Listener:
     found = socket.getaddrinfo(host.strip("[] "), port, type=socket.SOCK_STREAM)
     family, *_, address = min(found, key=lambda info: info[0] != socket.AF_INET)
     both_families = address[0] == "::" and socket.has_dualstack_ipv6()
     try:
-        listener = socket.create_server(address, family=family, dualstack_ipv6=both_families)
+        bound = socket.create_server(address, family=family, dualstack_ipv6=both_families)
     except OSError as error:
         if port and error.errno == errno.EADDRINUSE:
             return _listen(host, 0)
         raise
+    _listeners.add(listener := limits.Listener(bound.detach()))
     # Connections inherit this. Without it, a body waits 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
@@ -218,8 +215,8 @@ def _public_url(host: str, port: int) -> str:
 
 
 def _after_fork_in_child() -> None:
-    while _serving:
-        _serving.pop().release_sockets()
+    for listener in _listeners:  # a loader's worker would keep the port and its clients open
+        listener.__exit__()
 
 
 if hasattr(os, "register_at_fork"):
