@@ -228,7 +228,8 @@ with trainmon.Recorder("killed", serve=False) as rec:
     os.kill(os.getpid(), 9)
 """)
     assert script.returncode == -signal.SIGKILL, script.stderr
-    rec = Recorder("renamed", serve=False)
+    # With no clock of its own, the first recorder of this process would date from the process.
+    rec = Recorder("renamed", serve=False, clock=time.monotonic)
     rec.load_state_dict(json.loads((tmp_path / "state").read_text()))
     with rec:
         status = rec.status()

@@ -19,7 +19,10 @@ CHECKS = [
 
 @pytest.fixture
 def schema(server):
-    return schemathesis.openapi.from_url(f"{server.url}/openapi.json")
+    # No invented headers: Hypothesis takes names from our source, such as "content-length", and
+    # with a random value for that the request is not HTTP, which is all that the schema describes.
+    config = schemathesis.Config.from_dict({"generation": {"allow-extra-parameters": False}})
+    return schemathesis.openapi.from_url(f"{server.url}/openapi.json", config=config)
 
 
 def fuzz(schema, check):
