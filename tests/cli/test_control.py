@@ -21,9 +21,9 @@ from tests.runs import a_status, change_owner
 from tests.support import eventually, free_port, program
 from trainmon import Recorder
 from trainmon.cli import commands
+from trainmon.cli.delivery import Order, deliver
 from trainmon.cli.errors import CommandError
 from trainmon.cli.find import find_run
-from trainmon.cli.runs import Order
 from trainmon.runtime.directory.layout import RunDirectory
 from trainmon.runtime.directory.rundir import RunFolder
 
@@ -196,7 +196,7 @@ def test_a_stop_meant_for_one_process_spares_the_next(train):
     change_owner(old.path, started_seconds=-100.0)
     new = train()
     with pytest.raises(CommandError, match="restarted as another process"):
-        found.carry_out(Order("stop", 60))
+        deliver(Order("stop", 60), found)
     assert new.is_alive()
 
 
@@ -237,7 +237,9 @@ def test_the_announced_commands_run_as_printed(train, monkeypatch, tmp_path, cap
     assert len(run.saved) == 2
 
 
-@pytest.mark.parametrize(("command", "also_unused"), [("status", {"typer"}), ("checkpoint", set())])
+@pytest.mark.parametrize(
+    ("command", "also_unused"), [("status", {"typer", "pydantic"}), ("checkpoint", set())]
+)
 def test_the_command_imports_neither_torch_nor_fastapi(train, command, also_unused):
     train()
     python = [sys.executable, "-X", "importtime", "-m", "trainmon"]

@@ -9,8 +9,8 @@ import pytest
 
 from tests.runs import a_status, age, change_owner
 from tests.support import free_port
-from trainmon.cli.decode import decode_status
-from trainmon.core.status import Checkpoint, Event, Ranks, RankStatus
+from trainmon.cli.decode import decode
+from trainmon.core.status import Checkpoint, Event, Ranks, RankStatus, Status
 from trainmon.runtime.directory import layout
 from trainmon.runtime.directory.rundir import RunFolder
 from trainmon.version import __version__
@@ -89,7 +89,7 @@ def test_json_is_strict_and_has_every_field(trainmon):
     shown = json.loads(trainmon("status", "--json").out, parse_constant=pytest.fail)
     status = a_status(**EVERYTHING, timestamp_seconds=1.0)
     assert shown == json.loads(json.dumps({"state": "live", "url": None, **status.to_json()}))
-    assert decode_status({**shown, "from_a_newer_version": 1}).ranks == status.ranks
+    assert decode(Status, {**shown, "from_a_newer_version": 1}).ranks == status.ranks
 
 
 def test_list_tells_how_each_run_stands_and_prunes_targets(trainmon, run_dir):
@@ -229,3 +229,32 @@ def test_a_command_that_a_frozen_run_never_takes_is_withdrawn(refusal):
     folder = publish()
     assert refusal("stop", "--timeout", "1ms").endswith("it was withdrawn")
     assert list((folder.path / "commands").iterdir()) == []
+
+
+def test_a_newer_runs_status_opens_and_a_damaged_one_does_not():
+    status = a_status(**EVERYTHING)
+    data = json.loads(json.dumps(status.to_json()))
+    assert decode(Status, data) == status
+    assert decode(Status, data | {"phase": "profile"}).phase == "profile"
+    damages = [{"step": "many"}, {"scalars": []}, {"events": [{}]}, {"eta_seconds": [1]}]
+    for damaged in [None, [], {}, *(data | damage for damage in damages)]:
+        assert decode(Status, damaged) is None
+
+
+@pytest.mark.parametrize("name", ["claim-1.json", "status.json", "address.json", "token"])
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: path.symlink_to("/dev/zero")])
+def test_what_is_no_regular_file_counts_as_missing(trainmon, name, make):
+    path = publish("odd", url=f"http://127.0.0.1:{free_port()}").path / name
+    path.unlink(missing_ok=True)
+    make(path)
+    publish()
+    listed = {run["name"] for run in json.loads(trainmon("list", "--json").out)}
+    assert listed == ({"gpt", "odd"} if name in ("address.json", "token") else {"gpt"})
+
+
+def test_the_run_directory_may_be_quoted_but_is_no_url(trainmon, refusal, monkeypatch, run_dir):
+    publish()
+    monkeypatch.setenv("TRAINMON_DIR", f'"{run_dir}"')
+    assert trainmon("status").out.startswith("gpt  training")
+    monkeypatch.setenv("TRAINMON_DIR", "s3://bucket/runs")
+    assert refusal("status").startswith("TRAINMON_DIR: a folder is needed")

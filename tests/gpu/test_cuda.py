@@ -51,6 +51,22 @@ def test_a_loss_reaches_other_threads_while_training_goes_on(clock):
         assert eventually(step_and_look) == {"loss": 2.5}
 
 
+def test_values_from_a_cuda_graph_are_those_of_their_step(clock):
+    @torch.compile(mode="reduce-overhead")
+    def forward(inputs):
+        return inputs.mean(), inputs.sum()
+
+    with Recorder(clock=clock) as rec:
+        for step in range(1, 7):  # the graph is warmed up, recorded, and then replayed
+            torch.compiler.cudagraph_mark_step_begin()
+            loss, tokens = forward(torch.full((4,), float(step), device="cuda"))
+            rec.step(tokens=tokens, **{f"loss {step}": loss})
+        torch.compiler.cudagraph_mark_step_begin()
+        forward(torch.zeros(4, device="cuda"))
+        assert rec.status().scalars == {f"loss {step}": step for step in range(1, 7)}
+        assert rec.status().tokens == 4 * 21
+
+
 def test_memory_and_mfu(clock):
     held = torch.empty(2**28, dtype=torch.uint8, device="cuda")
     with Recorder(clock=clock, flops_per_token=1e9, peak_flops=1e12) as rec:

@@ -174,6 +174,15 @@ def test_a_tensor_is_read_rarely_and_only_by_the_training_thread(recorder, train
     assert set(readers) == {threading.current_thread()}
 
 
+@pytest.mark.parametrize("make", [torch.ones, lambda size: torch.nn.Parameter(torch.ones(size))])
+def test_a_tensor_may_be_changed_in_place_afterwards(recorder, make):
+    with recorder() as rec:
+        for _ in range(3):
+            rec.step(loss=(running := make(1)), tokens=running)
+            running.data.zero_()
+    assert (rec.status().scalars, rec.status().tokens) == ({"loss": 1}, 3)
+
+
 def test_scalars_past_the_cap_are_dropped_with_one_warning(recorder, warnings):
     with recorder() as rec:
         rec.step(loss=1.0, **{f"layer {n}": 0.0 for n in range(300)})

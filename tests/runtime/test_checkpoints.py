@@ -300,3 +300,22 @@ def test_a_rank_that_has_destroyed_its_process_group_publishes_no_part(tmp_path,
     with pytest.raises(RuntimeError, match="no process group"):
         checkpoints.save(1, lambda folder: (folder / "part").touch())
     assert checkpoints.latest() is None
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://bucket/run", " GS://b", "file:///out", "simplecache::s3://b", Path("az://b/run")]
+)
+def test_a_url_is_no_folder(url):
+    with pytest.raises(ValueError, match="a folder is needed"):
+        Checkpoints(url)
+
+
+@pytest.mark.parametrize("name", ["run-12:30:00/out", "./s3:/out", "C:/out", "lr:0.1"])
+def test_a_folder_may_have_a_colon(name):
+    assert Checkpoints(name).folder == Path(name).absolute()
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_keep_is_no_switch(folder, keep):
+    with pytest.raises(ValueError, match="None to keep all"):
+        Checkpoints(folder, keep=keep)

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from trainmon.core.status import Status
 from trainmon.server import history as history_module
-from trainmon.server.history import MAX_POINTS, Excerpt, History
+from trainmon.server.history import MAX_POINTS, ChartPoints, Excerpt
 
 
 def status(step=0, **fields):
@@ -18,7 +18,7 @@ def status(step=0, **fields):
 
 
 def history_of(losses):
-    history = History()
+    history = ChartPoints()
     for step, loss in enumerate(losses, 1):
         history.add(status(step, scalars={"loss": loss}))
     return history
@@ -30,7 +30,7 @@ def read(history, start=0):
 
 
 def test_a_reading_keeps_what_is_known_and_leaves_out_the_rest():
-    history = History()
+    history = ChartPoints()
     history.add(status(7, seconds_per_step=0.5, phase_seconds={"data": 7.0}))
     assert json.loads(history.excerpt_json())["points"] == [
         {
@@ -79,7 +79,7 @@ def test_every_point_sums_up_exactly_its_own_readings(losses):
 
 def test_a_reader_who_asks_only_for_the_news_ends_up_with_the_whole(monkeypatch):
     monkeypatch.setattr(history_module, "MAX_POINTS", 4)
-    history, points, size = History(), [], 1
+    history, points, size = ChartPoints(), [], 1
     for step in range(1, 40):
         history.add(status(step, scalars={"loss": float(step)}))
         start = max(len(points) - 1, 0) if read(history).readings_per_point == size else 0
@@ -98,7 +98,7 @@ def test_a_scalar_that_appears_late_has_no_invented_past():
 
 @pytest.mark.parametrize("name", ['"}]}', "", "损失", "\udc80"])
 def test_any_string_is_a_name(name):
-    history = History()
+    history = ChartPoints()
     history.add(status(scalars={name: 1.0}))
     [point] = json.loads(history.excerpt_json().encode())["points"]
     assert list(point["scalars"]) == [name]

@@ -208,3 +208,13 @@ def test_a_fault_in_a_route_is_a_500_and_one_warning(run, client, caplog):
 def test_the_page_is_served_and_no_page_loads_from_a_cdn(client):
     codes = [client.get(path).status_code for path in ("/", "/history", "/docs", "/redoc")]
     assert codes == [200, 200, 404, 404]
+
+
+def test_head_answers_like_get_without_the_body(client):
+    paths = "/ /healthz /status /metrics /openapi.json /static/main.js /requests/0 /stacks /stop"
+    for path in paths.split():
+        head, get = client.head(path), client.get(path)
+        assert (head.status_code, head.content) == (get.status_code, b"")
+        assert head.headers["content-type"] == get.headers["content-type"]
+    assert client.head("/history").status_code == 200
+    assert client.head("/stop", headers=SIGNED).status_code == 405

@@ -1,21 +1,19 @@
 """A run's HTTP routes."""
 
 import sys
-from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from trainmon.cli.decode import decode_request, decode_status
+from trainmon.cli.decode import decode
 from trainmon.cli.errors import CommandError, UnreachableError
-from trainmon.core.commands import COMMANDS
-from trainmon.core.requests import Request
 from trainmon.core.status import Status
 
 if TYPE_CHECKING:
     import httpx
 
+T = TypeVar("T")
+
 _ANSWER_SECONDS = 10.0
-_LONGEST_WAIT_SECONDS = 3600.0  # the server's limit
 
 
 class Client:
@@ -23,26 +21,18 @@ class Client:
         self.url, self.token = url, token
 
     def status(self, seconds: float = _ANSWER_SECONDS) -> Status:
-        status = decode_status(_json(self._call("GET", "/status", seconds)))
+        status = decode(Status, _json(self._call("GET", "/status", seconds)))
         if status is None:
             raise UnreachableError(f"what answers at {self.url} is not a trainmon run")
         return status
 
-    def send(self, action: str, parameters: Mapping[str, Any], wait_seconds: float) -> Request:
-        method, wait_seconds = COMMANDS[action].method, min(wait_seconds, _LONGEST_WAIT_SECONDS)
-        in_query = method == "POST"  # where a run of any version looks
-        response = self._call(
-            method,
-            f"/{action}",
-            wait_seconds + _ANSWER_SECONDS,
-            params={"wait": wait_seconds, **(parameters if in_query else {})},
-            json=None if in_query else parameters,
-            headers=self._authorization(),
-        )
-        return self._request_in(response)
-
-    def request(self, request_id: str) -> Request:
-        return self._request_in(self._call("GET", f"/requests/{request_id}", _ANSWER_SECONDS))
+    def ask(self, record: type[T], method: str, route: str, wait: float = 0, **options: Any) -> T:
+        """`wait` is for how many seconds the server may hold its answer back."""
+        headers = {} if method == "GET" else self._authorization()
+        response = self._call(method, route, wait + _ANSWER_SECONDS, headers=headers, **options)
+        if answer := decode(record, _json(response)):
+            return answer
+        raise self._refusal(response)
 
     def stacks(self) -> str:
         response = self._call("GET", "/stacks", _ANSWER_SECONDS, headers=self._authorization())
@@ -72,11 +62,6 @@ class Client:
         if self.token and not (self.token.isascii() and self.token.isprintable()):
             raise CommandError("the token has characters that HTTP can't carry")
         return {"Authorization": f"Bearer {self.token}"} if self.token else {}
-
-    def _request_in(self, response: "httpx.Response") -> Request:
-        if request := decode_request(_json(response)):
-            return request
-        raise self._refusal(response)
 
     def _refusal(self, response: "httpx.Response") -> CommandError:
         if response.status_code == 401:

@@ -1,42 +1,45 @@
-"""From JSON back to the records that a run sent. Fields of a newer version are passed over."""
+"""From JSON back to the records that a run sent. What a newer version adds is passed over.
 
-from dataclasses import fields
-from typing import Any, TypeVar
+This uses pydantic's core alone: importing the rest would add half to `trainmon status`.
+"""
 
-from trainmon.core.requests import Request
-from trainmon.core.status import Checkpoint, Counters, Event, Ranks, RankStatus, Status
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from functools import cache
+from typing import Any, TypeVar, get_args, get_origin
 
-T = TypeVar("T", Checkpoint, Counters, Event, Ranks, RankStatus, Request, Status)
+from pydantic_core import SchemaValidator, core_schema
+
+T = TypeVar("T")
 
 
-def decode_status(data: Any) -> Status | None:
+def decode(record: type[T], data: object) -> T | None:
     try:
-        checkpoint, ranks = data["last_checkpoint"], data["ranks"]
-        return _build(
-            Status,
-            data,
-            scalars={name: float(value) for name, value in data["scalars"].items()},
-            last_checkpoint=checkpoint and _build(Checkpoint, checkpoint),
-            ranks=ranks and _decode_ranks(ranks),
-            counters=_build(Counters, data["counters"]),
-            events=tuple(_build(Event, event) for event in data["events"]),
-        )
-    except (AttributeError, KeyError, TypeError, ValueError):
+        decoded: T = _validator(record).validate_python(data)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
         return None
+    return decoded
 
 
-def decode_request(data: Any) -> Request | None:
-    try:
-        return _build(Request, data)
-    except TypeError:
-        return None
+@cache
+def _validator(record: type) -> SchemaValidator:
+    return SchemaValidator(_schema(record))
 
 
-def _decode_ranks(data: Any) -> Ranks:
-    each = tuple(_build(RankStatus, rank) for rank in data["each"])
-    return _build(Ranks, data, slowest=_build(RankStatus, data["slowest"]), each=each)
-
-
-def _build(record: type[T], data: Any, **decoded: object) -> T:
-    known = {field.name: data[field.name] for field in fields(record) if field.name in data}
-    return record(**{**known, **decoded})
+def _schema(hint: Any) -> Any:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if isinstance(hint, type) and not origin and is_dataclass(hint):
+        keys = {
+            field.name: core_schema.typed_dict_field(_schema(field.type), required=False)
+            for field in fields(hint)
+        }
+        known = core_schema.typed_dict_schema(keys, extra_behavior="ignore")
+        return core_schema.no_info_after_validator_function(lambda data: hint(**data), known)
+    if origin is Mapping:
+        return core_schema.dict_schema(values_schema=_schema(arguments[1]))
+    if origin is tuple:
+        return core_schema.tuple_variable_schema(_schema(arguments[0]))
+    if type(None) in arguments:
+        return core_schema.nullable_schema(_schema(arguments[0]))
+    # A Literal takes any value, as a newer run may have more kinds of events.
+    return {"type": hint.__name__ if hint in (bool, float, int, str) else "any"}

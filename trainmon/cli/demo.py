@@ -1,12 +1,12 @@
 """`trainmon demo`: its options. The training itself is in `demo_training`."""
 
-import os
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 import typer
 
 from trainmon.cli.errors import CommandError
+from trainmon.runtime.inputs import variable
 
 T = TypeVar("T")
 
@@ -60,6 +60,6 @@ def demo(
     raise typer.Exit(exit_code)
 
 
-def _choose(option: T | None, variable: str, default: T) -> T | None:
+def _choose(option: T | None, name: str, default: T) -> T | None:
     """None leaves the setting to its variable, which the recorder reads."""
-    return option if option is not None or os.environ.get(variable, "").strip() else default
+    return option if option is not None or variable(name) else default

@@ -1,12 +1,12 @@
 """Which run a command means."""
 
-import os
 import re
 from urllib.parse import urlsplit
 
 from trainmon.cli.errors import CommandError
 from trainmon.cli.runs import Run, RunAtAddress, RunInFolder
 from trainmon.runtime.directory.layout import PublishedRun, RunDirectory
+from trainmon.runtime.inputs import variable
 
 _ADDRESS = re.compile(r"https?://.*|[^\s/]+:\d+/?", re.IGNORECASE)
 _NAMES_SHOWN = 8
@@ -50,7 +50,7 @@ def _run_at(url: str, runs: list[PublishedRun]) -> Run:
         is_there = run.url and _place(run.url) == _place(url) and not run.is_bound_elsewhere
         if is_there and run.state() == "live":
             return run
-    return RunAtAddress(url, os.environ.get("TRAINMON_TOKEN", "").strip() or None)
+    return RunAtAddress(url, variable("TRAINMON_TOKEN"))
 
 
 def _url(address: str) -> str:

@@ -8,6 +8,7 @@ import sys
 
 from trainmon.cli.errors import CommandError
 from trainmon.cli.status import show_status
+from trainmon.runtime.inputs import NoFolderError
 from trainmon.runtime.terminal.text import printable
 
 
@@ -16,7 +17,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         _run(sys.argv[1:])
-    except CommandError as error:
+    except (CommandError, NoFolderError) as error:
         print(f"trainmon: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import typer
 from pydantic.fields import FieldInfo
 
+from trainmon.cli.delivery import Order, deliver
 from trainmon.cli.errors import CommandError
 from trainmon.cli.find import find_run
-from trainmon.cli.runs import Order
 from trainmon.core.commands import Command
 from trainmon.core.intervals import parse_duration
 from trainmon.runtime.terminal.text import join, printable
@@ -79,7 +79,7 @@ def _show(settings: dict[str, Any], as_json: bool) -> None:
 
 
 def _carry_out(run: str | None, order: Order, done: str, as_json: bool) -> None:
-    request = find_run(run).carry_out(order)
+    request = deliver(order, find_run(run))
     if as_json:
         typer.echo(json.dumps(asdict(request)))
     if request.state == "failed":

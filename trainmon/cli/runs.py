@@ -1,27 +1,21 @@
 """One process of a run, as the command reaches it: by its folder, or by an address alone."""
 
 import ipaddress
-import time
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
 from trainmon.cli.client import Client
-from trainmon.cli.decode import decode_request, decode_status
+from trainmon.cli.decode import decode
 from trainmon.cli.errors import CommandError, UnreachableError
 from trainmon.core.intervals import format_duration
-from trainmon.core.requests import Request
 from trainmon.core.status import Status
 from trainmon.runtime.directory import files, layout
 from trainmon.runtime.directory.layout import PublishedRun, RunState
-from trainmon.runtime.directory.mailbox import Letter
 from trainmon.runtime.terminal import text
 
-_POLL_SECONDS = 0.1
 _PROBE_SECONDS = 2.0  # a port that takes longer counts as out of reach
-_PICKUP_SECONDS = 90.0  # NFS may show a new file a minute late
 
 
 @dataclass(frozen=True)
@@ -42,13 +36,6 @@ class Sighting:
         return {"state": self.state, "url": self.url, **self.status.to_json()}
 
 
-@dataclass(frozen=True)
-class Order:
-    action: str
-    wait_seconds: float  # for the outcome; with 0, only until the run has the order
-    parameters: Mapping[str, Any] = field(default_factory=dict)
-
-
 class RunAtAddress:
     """A run that is not in the run directory."""
 
@@ -61,9 +48,6 @@ class RunAtAddress:
     def connect(self) -> Client:
         self._client.status()  # whatever else has the port is sent no token
         return self._client
-
-    def carry_out(self, order: Order) -> Request:
-        return _over_http(self.connect(), order)
 
 
 class RunInFolder:
@@ -94,13 +78,6 @@ class RunInFolder:
         self._require_live()
         return self._verify()[0]
 
-    def carry_out(self, order: Order) -> Request:
-        try:
-            client = self.connect()
-        except UnreachableError:
-            return self._through_files(order)
-        return _over_http(client, order)
-
     @property
     def is_bound_elsewhere(self) -> bool:
         """Whether its address is another host's loopback, which from here is some other server."""
@@ -120,33 +97,11 @@ class RunInFolder:
             raise UnreachableError(f"another run than {self.name} answers at {self.url}")
         return self._client, status
 
-    def _through_files(self, order: Order) -> Request:
-        started = time.monotonic()
-        folder, process_id = self.published.path, self.published.owner.process_id
-        try:
-            letter = Letter.send(folder, process_id, order.action, order.parameters)
-        except OSError as error:
-            raise CommandError(f"can't reach {self.name}, or leave it a command: {error}") from None
-        try:
-            while True:
-                state = self.state()  # first, because a run writes its last reply before it ends
-                request, waited = decode_request(letter.reply()), time.monotonic() - started
-                if request and (not request.is_open or waited >= order.wait_seconds):
-                    return request
-                if state != "live":
-                    raise CommandError(f"{self.name} {self._fate(state)}, and gave no answer")
-                if waited >= (order.wait_seconds or _PICKUP_SECONDS) and not request:
-                    fate = "it was withdrawn" if letter.withdraw() else "it may still be obeyed"
-                    raise CommandError(f"{self.name} did not answer the command in time; {fate}")
-                time.sleep(_POLL_SECONDS)
-        finally:
-            letter.withdraw()  # after Ctrl-C, nothing lies in wait for a run that is frozen
-
     def _require_live(self) -> None:
         if (state := self.state()) != "live":
-            raise CommandError(f"{self.name} {self._fate(state)}")
+            raise CommandError(f"{self.name} {self.fate(state)}")
 
-    def _fate(self, state: RunState) -> str:
+    def fate(self, state: RunState) -> str:
         if self.published.is_replaced():
             return "was restarted as another process"
         if state == "silent":
@@ -158,7 +113,7 @@ class RunInFolder:
         return "has ended" if state == "ended" else "was killed"
 
     def _published_status(self) -> Status | None:
-        return decode_status((self.published.read(layout.STATUS) or {}).get("status"))
+        return decode(Status, (self.published.read(layout.STATUS) or {}).get("status"))
 
     def _read_token(self) -> str | None:
         with suppress(OSError, ValueError):
@@ -180,12 +135,3 @@ def _is_loopback(url: str) -> bool:
 
 def _identity(status: Status) -> tuple[str, ...]:
     return status.name, status.run_id, status.host
-
-
-def _over_http(client: Client, order: Order) -> Request:
-    deadline = time.monotonic() + order.wait_seconds
-    request = client.send(order.action, order.parameters, order.wait_seconds)
-    while request.is_open and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-        request = client.request(request.id)
-    return request

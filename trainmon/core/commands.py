@@ -16,6 +16,7 @@ from pydantic import (
 from trainmon.core.intervals import parse_every
 
 MAX_INTERVALS = 20
+MAX_WAIT_SECONDS = 3600  # for the outcome, in one HTTP request
 
 Intervals = Annotated[
     str | Annotated[list[str], Field(max_length=MAX_INTERVALS)] | None,

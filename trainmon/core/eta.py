@@ -5,8 +5,11 @@ docs/eta.md explains the method. Judge any change to it with benchmarks/eta.py.
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from pydantic import BaseModel, Field, ValidationError
+
+from trainmon.core.commands import first_problem
 from trainmon.core.intervals import MAX_COUNT, MAX_SECONDS, Every
 from trainmon.core.pace import Earlier, Pace
 from trainmon.core.pauses import REMEMBERED, Pauses, Timer, count_by_timer, count_multiples
@@ -24,6 +27,28 @@ LEAST_SPREAD = 0.005
 MAX_WIDENING = 4
 # Room at the interval's late end for scheduled pauses not yet measured, as a share of step time.
 UNMEASURED: dict[Kind, float] = {"evaluate": 0.15, "save": 0.02, "other": 0.0}
+
+
+_Steps = Annotated[int, Field(strict=True, ge=0, le=MAX_COUNT)]
+_Seconds = Annotated[float, Field(strict=True, ge=0, le=MAX_SECONDS)]
+
+
+class _StoredPace(BaseModel):
+    steps: _Steps
+    seconds: _Seconds
+    spread: _Seconds
+
+
+class _StoredPauses(BaseModel):
+    seconds: _Seconds | None
+    steps: list[_Steps] = Field(max_length=REMEMBERED)
+
+
+class _Stored(BaseModel, extra="forbid"):
+    pace: _StoredPace = _StoredPace(steps=0, seconds=0, spread=0)
+    evaluate: _StoredPauses = _StoredPauses(seconds=None, steps=[])
+    save: _StoredPauses = evaluate
+    other: _StoredPauses = evaluate
 
 
 @dataclass(frozen=True)
@@ -103,13 +128,15 @@ class Forecast:
 
     def load_state_dict(self, state: object) -> None:
         """Starts a new warm-up. Raises ValueError, and changes nothing, if the state is damaged."""
-        match state:
-            case {**parts} if parts.keys() <= {"pace", *KINDS}:
-                earlier = _read_pace(parts["pace"]) if "pace" in parts else Earlier()
-                pauses = {k: _read_pauses(parts[k]) if k in parts else Pauses() for k in KINDS}
-                self._pace, self._pauses = Pace(earlier), pauses
-            case _:
-                raise ValueError(f"the ETA's state must be a dict of pace, {', '.join(KINDS)}")
+        try:
+            stored = _Stored.model_validate(state)
+        except ValidationError as error:
+            raise ValueError(
+                f"the ETA's state is damaged: {first_problem(error.errors())}"
+            ) from None
+        self._pace = Pace(Earlier(**dict(stored.pace)))
+        for kind in KINDS:
+            self._pauses[kind] = Pauses(getattr(stored, kind).steps, getattr(stored, kind).seconds)
 
     def _count(self, kind: Kind, every: Every, timer: Timer | None, road: "_Road") -> int:
         """How many pauses of this kind are still to come."""
@@ -156,31 +183,3 @@ def _timer(every: Every, due_in: float | None, seconds_per_step: float) -> Timer
         return None
     waits = every.seconds if due_in is None else due_in, every.seconds
     return Timer(*(max(1, math.ceil(wait / seconds_per_step - 1e-9)) for wait in waits))
-
-
-def _read_pace(state: object) -> Earlier:
-    match state:
-        case {"steps": steps, "seconds": seconds, "spread": spread}:
-            return Earlier(_read_step(steps), _read_seconds(seconds), _read_seconds(spread))
-    raise ValueError("the ETA's pace needs steps, seconds and spread")
-
-
-def _read_pauses(state: object) -> Pauses:
-    match state:
-        case {"seconds": None, "steps": []}:
-            return Pauses()
-        case {"seconds": seconds, "steps": [*steps]} if len(steps) <= REMEMBERED:
-            return Pauses(map(_read_step, steps), _read_seconds(seconds))
-    raise ValueError(f"the ETA's pauses need seconds and at most {REMEMBERED} steps")
-
-
-def _read_step(value: object) -> int:
-    if type(value) is int and 0 <= value <= MAX_COUNT:
-        return value
-    raise ValueError(f"the ETA's state holds {value!r:.40} in place of a number of steps")
-
-
-def _read_seconds(value: object) -> float:
-    if (type(value) is int or type(value) is float) and 0 <= value <= MAX_SECONDS:
-        return value
-    raise ValueError(f"the ETA's state holds {value!r:.40} in place of a duration")

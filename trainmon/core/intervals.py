@@ -26,11 +26,12 @@ _UNIT_SECONDS = {
 }
 _NUMBER = r"(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?"
 _AMOUNT = re.compile(rf"({_NUMBER}) ?([a-z]+) ?(?:and )?")
-_COUNT = re.compile(rf"(?:({_NUMBER})(k?) ?)?(step|epoch)s?")
+_COUNT = re.compile(rf"(?:({_NUMBER}) ?([km]?) ?)?(step|epoch)s?")
 _CLOCK = re.compile(r"()(\d+):([0-5]?\d):([0-5]?\d)")
 _CLOCK_WITH_DAYS = re.compile(r"(\d+)-(\d+)(?::([0-5]?\d))?(?::([0-5]?\d))?")
-_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?:,\d{3})* ?(?:step|epoch))")
-_OFF = ("", "off", "never", "none")
+_THOUSANDS = re.compile(r"(?<![\d:.-])\d{1,3}(,\d{3})+(?= ?(step|epoch|$))")
+_TIMEDELTA_DAYS = re.compile(r"(?<=\d) days?, (?=\d?\d:\d\d:\d\d$)")  # as str() spells one
+OFF = ("off", "never", "none", "null", "false", "no")
 
 
 @dataclass(frozen=True)
@@ -65,12 +66,12 @@ def parse_every(value: object, *, allow_auto: bool = False) -> Every:
             if not allow_auto:
                 raise ValueError("only save_every can be 'auto'")
             auto = True
-        elif match := _COUNT.fullmatch(part):
-            count = float(match[1] or 1) * (1000 if match[2] else 1)
+        elif (match := _COUNT.fullmatch(part)) and part != "steps":  # the Trainer's word for some
+            count = _scaled(match[1] or "1", match[2])
             if not 1 <= count <= MAX_COUNT or count % 1:
                 raise ValueError(f"{part!r} needs a whole number from 1 to {MAX_COUNT:.0e}")
             counts[match[3]].add(int(count))
-        elif part not in _OFF:
+        elif part and part not in OFF:
             seconds.append(_seconds(part, counts_allowed=True))
     steps, epochs = (tuple(sorted(found)) for found in counts.values())
     return Every(min(seconds, default=None), steps, epochs, auto)
@@ -79,6 +80,12 @@ def parse_every(value: object, *, allow_auto: bool = False) -> Every:
 def parse_duration(value: object) -> float:
     """Reads a duration, in seconds. Raises ValueError with the spellings that would work."""
     return _seconds(_text(value), counts_allowed=False)
+
+
+def parse_count(text: str) -> float | str:
+    """Reads "1e+06", "1,000,000" and "1.5M". Other text comes back as it is, also "15m"."""
+    match = re.fullmatch(rf"((?i:{_NUMBER})) ?([kKM]?)", _without_thousands(text))
+    return _scaled(match[1], match[2]) if match else text
 
 
 def format_duration(seconds: float) -> str:
@@ -101,8 +108,17 @@ def plural(count: int, noun: str) -> str:
 
 def _parts(value: object) -> Iterable[str]:
     for item in value if isinstance(value, list | tuple | set | frozenset) else [value]:
-        for part in re.split("[,;]", _THOUSANDS.sub("", _text(item))):
-            yield part.strip().removeprefix("every ")
+        for part in re.split("[,;]", _without_thousands(_text(item))):
+            yield part.strip(" []'\"").removeprefix("every ")  # a variable may hold a printed list
+
+
+def _without_thousands(text: str) -> str:
+    return _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
+
+
+def _scaled(number: str, suffix: str | None) -> float:
+    product = float(number) * {"k": 1e3, "m": 1e6}.get(str(suffix).lower(), 1)
+    return float(f"{product:.15g}")  # 16.1 * 1000 is a little over 16100
 
 
 def _text(value: object) -> str:
@@ -111,7 +127,7 @@ def _text(value: object) -> str:
     text = str(value)
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"an interval has at most {MAX_CHARACTERS} characters")
-    return " ".join(text.lower().split())
+    return _TIMEDELTA_DAYS.sub("-", " ".join(text.lower().split()))
 
 
 def _seconds(text: str, *, counts_allowed: bool) -> float:
@@ -129,8 +145,10 @@ def _seconds(text: str, *, counts_allowed: bool) -> float:
 
 
 def _advice(text: str, counts_allowed: bool) -> str:
+    if counts_allowed and re.fullmatch(r"0+(\.0*)?|-1", text):
+        return f"{text} is no interval: write 'off' for never"
     if re.fullmatch(_NUMBER, text):
-        steps = f"'{text} steps', " if counts_allowed else ""
+        steps = f"'{text} steps', " if counts_allowed and not float(text) % 1 else ""
         return f"{text} has no unit: write {steps}'{text}s', '{text}m' or '{text}h'"
     if short := re.fullmatch(r"(\d+):(\d+)", text):
         return f"{text!r} is ambiguous: write '{short[1]}h{short[2]}m' or '{short[1]}m{short[2]}s'"

@@ -139,10 +139,7 @@ class Evaluator:
                 )
             return
         for name, value in scores.items():
-            try:
-                run.scalars.put(str(name), value)
-            except TypeError as error:
-                run.warn(f"ignoring a score from `evaluate`: {error}", once="scores")
+            run.scalars.put(str(name), value)
         run.read_tensors(wait=True)
         numbers = run.scalars.numbers()
         shown = (f"{name!s} {numbers[str(name)]:.4g}" for name in scores if str(name) in numbers)

@@ -26,9 +26,10 @@ from trainmon.core.timeline import Timeline
 from trainmon.loop.settings import Settings
 from trainmon.runtime import process
 from trainmon.runtime.distributed.peers import Peers
+from trainmon.runtime.once import Once
 from trainmon.runtime.signals import Signals
 from trainmon.runtime.slurm import SlurmJob
-from trainmon.runtime.values import MAX_NAME_CHARACTERS, MAX_SCALARS, Counts, Scalars
+from trainmon.runtime.values import Counts, Scalars
 
 logger = logging.getLogger("trainmon")
 
@@ -68,8 +69,8 @@ class Run:
         self.timeline = Timeline(origin=clock() - age_seconds)
         self.position = Position(settings.total_steps, settings.total_epochs)
         self.steps = Steps(settings.window)
-        self.scalars = Scalars(self._warn_of_dropped_scalar, self.alarm.ring)
-        self.sample_counts, self.token_counts = Counts("samples"), Counts("tokens")
+        self.scalars = Scalars(once := Once(self.warn), self.alarm.ring)
+        self.sample_counts, self.token_counts = Counts("samples", once), Counts("tokens", once)
         self.forecast = Forecast()
         self.schedule = Schedule(settings.save_every, settings.eval_every, settings.log_every)
         self.saves = Saves()
@@ -213,10 +214,3 @@ class Run:
         is_step = phase in ("data", "compute")
         longest = self.steps.longest_seconds if is_step else self._longest_pauses.get(phase)
         return patience_seconds(phase, longest, self.settings.stall_after)
-
-    def _warn_of_dropped_scalar(self, name: str) -> None:
-        self.warn(
-            f"dropping the scalar {name!r:.80}, and any more like it: a run has at most "
-            f"{MAX_SCALARS} names, of up to {MAX_NAME_CHARACTERS} characters",
-            once="scalars",
-        )

@@ -9,18 +9,33 @@ import signal
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated
 
-from pydantic import BeforeValidator, Field, PlainValidator, ValidationError, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, ValidationError
 
-from trainmon.core.intervals import MAX_COUNT, Every, parse_duration, parse_every
+from trainmon.core.intervals import MAX_COUNT, OFF, Every, parse_count, parse_duration, parse_every
+from trainmon.runtime.directory.layout import custom_directory
+from trainmon.runtime.inputs import variable
 
 logger = logging.getLogger("trainmon")
 
 PREFIX = "TRAINMON_"
 _OFF = ("false", "off", "no", "none", "0")
 _ON = ("true", "on", "yes", "1")
+_DEFAULT_SIGNALS = frozenset(s for s in signal.Signals if s.name in ("SIGTERM", "SIGUSR1"))
+
+# What other frameworks call our settings. The first pattern that matches wins.
+_HOW_OFTEN = ".*(step|epoch|interval|freq|every|period|strategy)"
+_OTHER_NAMES = {
+    f"(^|_)(eval|val){_HOW_OFTEN}": "eval_every",
+    f"(save|checkpoint|ckpt){_HOW_OFTEN}|^every_n_|train_time_interval": "save_every",
+    f"(log|print){_HOW_OFTEN}": "log_every",
+    "^((max|num|n|total)_)?(train(ing)?_)?(steps|iters|iterations|updates)$": "total_steps",
+    "^((max|num|n)_)?(train(ing)?_)?epochs$": "total_epochs",
+    "max_(run)?time|wall_?time|timeout": "time_limit",
+    "(run|exp|experiment|job)_name": "name",
+    "progress|tqdm": "progress",
+}
 
 
 def _token(value: object) -> str | bool:
@@ -33,14 +48,17 @@ def _token(value: object) -> str | bool:
 
 
 def _signals(value: object) -> frozenset[signal.Signals]:
-    if value is False or str(value).lower() in _OFF:
-        return frozenset()
-    names = re.findall(r"[^\s,;]+", value) if isinstance(value, str) else value
+    text = "" if isinstance(value, signal.Signals) else str(value).lower()
+    if text == "1":
+        logger.warning("signals=1 is read as on, for the default signals. For SIGHUP, write SIGHUP")
+    if text in _OFF + _ON:
+        return _DEFAULT_SIGNALS if text in _ON else frozenset()
+    names = re.findall(r"""[^\s,;'"[\]]+""", value) if isinstance(value, str) else value
     return frozenset(map(_signal, names if isinstance(names, Iterable) else [names]))
 
 
 def _signal(value: object) -> signal.Signals:
-    text = str(int(value) if isinstance(value, int) else value).upper().removeprefix("SIG")
+    text = str(getattr(value, "name", value)).upper().removeprefix("SIG")
     for name, number in signal.Signals.__members__.items():
         if text in (name.removeprefix("SIG"), str(number.value)):
             if name in ("SIGKILL", "SIGSTOP", "SIGCHLD"):
@@ -49,44 +67,42 @@ def _signal(value: object) -> signal.Signals:
     raise ValueError(f"{value!r} is no signal here: write it like 'SIGTERM, SIGUSR1'")
 
 
-def _whole(value: object) -> object:
-    """Lets "1e5" through, as 1e5 is."""
-    return (
-        float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\d+", value) else value
-    )
+def _number(value: object) -> object:
+    if str(value) in ("True", "False"):  # NumPy's too. They would pass for 1 and 0
+        raise ValueError(f"a number is needed, not {value}")
+    return parse_count(value) if isinstance(value, str) else value
+
+
+def _time_limit(value: object) -> float | None:
+    return None if str(value).lower() in OFF else parse_duration(value)
 
 
 Seconds = Annotated[float, PlainValidator(parse_duration)]
-Count = Annotated[int, BeforeValidator(_whole), Field(ge=1, le=MAX_COUNT)]
-Flops = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Whole = Annotated[int, BeforeValidator(_number)]
+Count = Annotated[Whole, Field(ge=1, le=MAX_COUNT)]
+Flops = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 Cadence = Annotated[Every, PlainValidator(lambda value: parse_every(value))]
 SaveCadence = Annotated[Every, PlainValidator(partial(parse_every, allow_auto=True))]
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(
-        env_prefix=PREFIX, enable_decoding=False, validate_default=False, frozen=True
-    )
-
+class Settings(BaseModel, frozen=True):
     name: Annotated[str, Field(max_length=200, coerce_numbers_to_str=True)] | None = None
     total_steps: Count | None = None
     total_epochs: Count | None = None
     save_every: SaveCadence = Every()
     eval_every: Cadence = Every()
     log_every: Cadence = Every(seconds=60.0)
-    window: Annotated[int, Field(ge=1, le=100_000)] = 100
+    window: Annotated[Whole, Field(ge=1, le=100_000)] = 100
     progress: bool | None = None
 
     serve: bool = True
     host: str = "127.0.0.1"
-    port: Annotated[int, Field(ge=0, le=65535)] = 18666
+    port: Annotated[Whole, Field(ge=0, le=65535)] = 18666
     token: Annotated[str | bool, PlainValidator(_token), Field(repr=False)] = True
 
-    time_limit: Seconds | None = None
+    time_limit: Annotated[float | None, PlainValidator(_time_limit)] = None
     deadline_margin: Seconds | None = None
-    signals: Annotated[frozenset[signal.Signals], PlainValidator(_signals)] = frozenset(
-        getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)
-    )
+    signals: Annotated[frozenset[signal.Signals], PlainValidator(_signals)] = _DEFAULT_SIGNALS
     grace_period: Seconds | None = None
     requeue: bool = False
     mtbf: Seconds = 86400.0
@@ -100,29 +116,23 @@ class Settings(BaseSettings):
     flops_per_sample: Flops | None = None
     peak_flops: Flops | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_blanks(cls, given: dict[str, Any]) -> dict[str, Any]:
-        given = {key: v.strip() if isinstance(v, str) else v for key, v in given.items()}
-        # Kubernetes sets TRAINMON_PORT=tcp://... in every pod that can see a Service "trainmon".
-        if str(given.get("port")).startswith("tcp://"):
-            del given["port"]
-        return {key: v for key, v in given.items() if not (isinstance(v, str) and not v)}
-
 
 def read_settings(**arguments: object) -> Settings:
     """An argument that is None is not given. Raises TypeError or ValueError, naming the cause."""
     for name in arguments.keys() - Settings.model_fields.keys():
-        raise TypeError(f"trainmon has no setting {name!r}{_suggestion(name)}")
-    given: dict[str, Any] = {name: value for name, value in arguments.items() if value is not None}
+        advice = _advice(name, str, "save", "evaluate", "log", "clock")
+        raise TypeError(f"trainmon has no setting {name!r}{advice}")
+    custom_directory()  # refuses a URL now, and on every rank
+    variables = {name: variable(spelt) for spelt, name in _variables().items()}
+    given = {name: v.strip() if isinstance(v, str) else v for name, v in arguments.items()}
+    given = {name: value for name, value in given.items() if value is not None}
     try:
-        return Settings(**given)
+        return Settings.model_validate(dict(filter(_is_set, (variables | given).items())))
     except ValidationError as error:
         first = error.errors()[0]
         name = str(first["loc"][0])
-        source = name if name in given else PREFIX + name.upper()
         problem = first.get("ctx", {}).get("error") or f"{first['msg']}, not {first['input']!r:.80}"
-        raise ValueError(f"{source}: {problem}") from None
+        raise ValueError(f"{name if name in given else _as_variable(name)}: {problem}") from None
 
 
 def check_callbacks(**callbacks: Callable[..., object] | None) -> None:
@@ -142,20 +152,39 @@ def check_callbacks(**callbacks: Callable[..., object] | None) -> None:
 
 
 def warn_of_misspelt_variables() -> None:
-    for variable in os.environ:
-        name = variable.upper().removeprefix(PREFIX).lower()
-        is_unknown = name not in (*Settings.model_fields, "dir")
-        if variable.upper().startswith(PREFIX) and is_unknown and not _is_from_kubernetes(name):
-            logger.warning("%s is ignored%s", variable, _suggestion(name, spelling="variable"))
+    for spelt, name in _variables().items():
+        is_from_kubernetes = re.search(r"(^|_)(service_(host|port)|port_\d+_)|._port$", name)
+        if name not in (*Settings.model_fields, "dir") and not is_from_kubernetes:
+            logger.warning("%s is ignored%s", spelt, _advice(name, _as_variable, "dir"))
 
 
-def _is_from_kubernetes(name: str) -> bool:
-    return bool(re.search(r"(^|_)(service_(host|port)|port_\d+_)|._port$", name))
+def _variables() -> dict[str, str]:
+    """The setting that each of our variables names."""
+    return {v: v[len(PREFIX) :].lower() for v in os.environ if v.upper().startswith(PREFIX)}
 
 
-def _suggestion(name: str, spelling: Literal["argument", "variable"] = "argument") -> str:
-    others = ["save", "evaluate", "log", "clock"] if spelling == "argument" else ["dir"]
-    name = name.replace("checkpoint", "save").replace("ckpt", "save")
-    for close in difflib.get_close_matches(name, [*Settings.model_fields, *others], n=1):
-        return f": did you mean {close if spelling == 'argument' else PREFIX + close.upper()}?"
+def _as_variable(name: str) -> str:
+    return PREFIX + name.upper()
+
+
+def _is_set(setting: tuple[str, object]) -> bool:
+    name, value = setting
+    if value is None or name not in Settings.model_fields:
+        return False
+    text = value.lower() if isinstance(value, str) else None
+    if text in ("none", "null") and name != "name":  # as a template spells what it was not given
+        return Settings.model_fields[name].default is not None
+    # Kubernetes sets TRAINMON_PORT=tcp://... in every pod that can see a Service "trainmon".
+    return text != "" and not (name == "port" and str(text).startswith("tcp://"))
+
+
+def _advice(name: str, spell: Callable[[str], str], *others: str) -> str:
+    if re.search("(output|save|checkpoint|ckpt)_(dir|path)|total_limit|top_k|^keep", name):
+        return ": trainmon.Checkpoints(folder, keep=3) keeps a folder of checkpoints"
+    known = [*Settings.model_fields, *others]
+    meant = [ours for theirs, ours in _OTHER_NAMES.items() if re.search(theirs, name)]
+    for setting in meant or difflib.get_close_matches(name, known, n=1, cutoff=0.7):
+        needs_unit = setting.endswith("_every") and re.search("step|epoch|interval|freq", name)
+        example = "='1 epoch'" if "epoch" in name else "='500 steps'"
+        return f": did you mean {spell(setting)}{example if needs_unit else ''}?"
     return ""

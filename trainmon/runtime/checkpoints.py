@@ -22,6 +22,7 @@ from pathlib import Path
 
 from trainmon.runtime.distributed.team import Solo, Team, assemble
 from trainmon.runtime.futures import as_future, resolve
+from trainmon.runtime.inputs import local_folder
 
 logger = logging.getLogger("trainmon")
 
@@ -36,9 +37,9 @@ class Checkpoints:
     """Keeps the newest `keep` checkpoints in `folder`, or all of them with `keep=None`."""
 
     def __init__(self, folder: str | os.PathLike[str], keep: int | None = 3) -> None:
-        if keep is not None and operator.index(keep) < 1:
+        if keep is True or (keep is not None and operator.index(keep) < 1):
             raise ValueError(f"keep must be at least 1, or None to keep all, not {keep}")
-        self.folder = Path(folder).expanduser().absolute()
+        self.folder = local_folder(folder, "Checkpoints").absolute()
         self._keep = keep
 
     def latest(self) -> Path | None:

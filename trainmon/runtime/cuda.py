@@ -1,7 +1,11 @@
-"""What trainmon asks of CUDA. None of it starts CUDA, or makes the host wait for the device."""
+"""What trainmon asks of CUDA. None of it starts CUDA, or makes the host wait for the device.
+
+A figure that CUDA will not give is absent.
+"""
 
 import re
 import sys
+from contextlib import suppress
 from typing import Any
 
 # Dense BF16 TFLOP/s. The first match wins; an unknown device has no MFU.
@@ -17,18 +21,23 @@ _PEAK_TERAFLOPS = {
 
 def current_device() -> int | None:
     """None until the user's code has used CUDA."""
-    cuda = _cuda()
-    return int(cuda.current_device()) if cuda and cuda.is_initialized() else None
+    with suppress(Exception):
+        return int(_cuda().current_device()) if _cuda() and _cuda().is_initialized() else None
+    return None
 
 
-def memory_bytes(device: int) -> tuple[int, int]:
-    """Allocated and reserved, by PyTorch's own books."""
-    stats = _cuda().memory_stats_as_nested_dict(device)
-    return stats["allocated_bytes"]["all"]["current"], stats["reserved_bytes"]["all"]["current"]
+def memory_bytes(device: int) -> tuple[int | None, int | None]:
+    """Allocated and reserved, by PyTorch's own books. A pluggable allocator keeps none."""
+    with suppress(Exception):
+        stats = _cuda().memory_stats_as_nested_dict(device)
+        return stats["allocated_bytes"]["all"]["current"], stats["reserved_bytes"]["all"]["current"]
+    return None, None
 
 
 def device_name(device: int) -> str:
-    return str(_cuda().get_device_name(device))
+    with suppress(Exception):
+        return str(_cuda().get_device_name(device))
+    return ""
 
 
 def peak_flops(name: str) -> float | None:

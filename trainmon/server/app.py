@@ -12,12 +12,10 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException as AnyHTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trainmon.core.commands import COMMANDS, first_problem
-from trainmon.core.requests import (
-    Request,
-    Requests,
-)
+from trainmon.core.requests import Request, Requests
 from trainmon.core.status import Status
 from trainmon.runtime.once import Once
 from trainmon.runtime.stacks import format_stacks
@@ -51,6 +49,7 @@ def create_app(
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     _add_error_handlers(app)
+    app.add_middleware(_head_as_get)
     app.include_router(_readers(status, requests, scrapers))
     app.include_router(_guarded(requests, access, closing))
     app.include_router(page_router(status), responses=problems(422))
@@ -122,6 +121,16 @@ def _guarded(requests: Requests, access: Access, closing: asyncio.Event) -> APIR
         return Response(text, headers=FRESH, media_type="text/plain")
 
     return router
+
+
+def _head_as_get(app: ASGIApp) -> ASGIApp:
+    """Probes and `curl -I` send HEAD. uvicorn's own scope still says so, so it sends no body."""
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        is_head = scope.get("method") == "HEAD"
+        await app({**scope, "method": "GET"} if is_head else scope, receive, send)
+
+    return answer
 
 
 def _add_error_handlers(app: FastAPI) -> None:

@@ -13,13 +13,15 @@ from pydantic import Field
 from pydantic_core import from_json
 from starlette.datastructures import QueryParams
 
-from trainmon.core.commands import Command, Parameters
+from trainmon.core.commands import MAX_WAIT_SECONDS, Command, Parameters
 from trainmon.core.requests import Request, Requests, RunEndedError, TooManyRequestsError
 from trainmon.server.models import json_response, problems
 
 
 class Waiting(Parameters):
-    wait: float = Field(default=0, ge=0, le=3600, description="Seconds to wait for the outcome.")
+    wait: float = Field(
+        default=0, ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for the outcome."
+    )
 
 
 def add_route(

@@ -43,7 +43,7 @@ class Excerpt:
     points: list[Point]
 
 
-class History:
+class ChartPoints:
     """Each point covers as many readings as the next. When they grow too many, pairs merge."""
 
     def __init__(self) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import hashlib
 import json
-import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -13,9 +12,8 @@ from typing import Annotated
 from fastapi import APIRouter, FastAPI, HTTPException, Query, Response
 
 from trainmon.core.status import Status
-from trainmon.server.history import Excerpt, History
-
-logger = logging.getLogger("trainmon")
+from trainmon.runtime.once import Once
+from trainmon.server.history import ChartPoints, Excerpt
 
 READING_SECONDS = 1.0  # the server, as it stops, waits longer than this for open requests
 ENDING_WAIT_SECONDS = 45.0  # under the minute after which proxies tend to hang up
@@ -27,7 +25,7 @@ _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg
 
 def page_router(status: Callable[[], Status]) -> APIRouter:
     """The page's routes. While the app that includes them runs, they record `status()`."""
-    history, ended = History(), asyncio.Event()
+    history, ended = ChartPoints(), asyncio.Event()
     ending_waits = asyncio.Semaphore(MAX_ENDING_WAITS)
     # Read now: a package upgraded, or a file system lost, in mid-run can't break the page.
     html = (_STATIC / "index.html").read_text("utf-8")
@@ -89,17 +87,15 @@ def page_router(status: Callable[[], Status]) -> APIRouter:
     return router
 
 
-async def _record(status: Callable[[], Status], history: History, ended: asyncio.Event) -> None:
-    warned = False
+async def _record(status: Callable[[], Status], history: ChartPoints, ended: asyncio.Event) -> None:
+    warn = Once()
     while not ended.is_set():
         try:
             history.add(now := status())
             if now.phase == "ended":
                 ended.set()
         except Exception as error:
-            if not warned:
-                logger.warning("the page's history has a gap, and training goes on: %r", error)
-            warned = True
+            warn(f"the page's history has a gap, and training goes on: {error!r}")
         await asyncio.sleep(READING_SECONDS)
 
 

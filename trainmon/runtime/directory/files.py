@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import stat
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -53,9 +54,14 @@ def replace(path: Path, text: str, mode: int = OWNER_ONLY) -> None:
 
 
 def read(path: Path) -> str:
-    with path.open(encoding="utf-8") as file:
-        _refuse_foreign(path, os.fstat(file.fileno()))
-        return file.read()
+    # Opening a FIFO would wait for a writer, and reading a device might never end.
+    without_waiting = getattr(os, "O_NONBLOCK", 0)
+    with open(path, "rb", opener=lambda at, flags: os.open(at, flags | without_waiting)) as file:
+        found = os.fstat(file.fileno())
+        _refuse_foreign(path, found)
+        if not stat.S_ISREG(found.st_mode):
+            raise OSError(f"{path} is not a regular file")
+        return file.read().decode()
 
 
 def encode(record: Mapping[str, Any]) -> str:
@@ -70,7 +76,7 @@ def read_record(path: Path) -> dict[str, Any] | None:
     """None for a file that is missing, damaged, of another format or another user's."""
     try:
         record = json.loads(read(path))
-    except (OSError, ValueError):
+    except (OSError, RecursionError, ValueError):
         return None
     return record if isinstance(record, dict) and record.pop("format", None) == FORMAT else None
 

@@ -14,6 +14,7 @@ import platformdirs
 
 from trainmon.runtime.directory import files
 from trainmon.runtime.directory.owner import Owner
+from trainmon.runtime.inputs import local_folder, variable
 
 # "silent" is a run on another host with no heartbeat: killed, frozen or cut off.
 RunState = Literal["live", "ended", "killed", "silent"]
@@ -30,11 +31,9 @@ _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))[a-z0-9][a-z0-
 
 
 def custom_directory() -> Path | None:
-    setting = os.environ.get("TRAINMON_DIR", "").strip()
-    if not setting:
+    if not (setting := variable("TRAINMON_DIR")):
         return None
-    # Path.expanduser would raise for a user with no home, as containers often have.
-    path = Path(os.path.expanduser(setting))  # noqa: PTH111
+    path = local_folder(setting, "TRAINMON_DIR")
     with suppress(OSError):  # the working directory has been deleted
         path = path.absolute()
     return path
