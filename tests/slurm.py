@@ -12,6 +12,11 @@ from pathlib import Path
 from tests.support import eventually, free_port, missing, program
 
 KILL_WAIT_SECONDS = 25
+# The ways of tracking a job's processes that this machine can run. Slurm's default, `cgroup`,
+# signals only a step's own children, and `linuxproc` signals every process. With version 2 of
+# cgroups, slurmd would need systemd.
+FREEZER = Path("/sys/fs/cgroup/freezer")
+TRACKINGS = ["cgroup", "linuxproc"] if os.access(FREEZER / "tasks", os.W_OK) else ["linuxproc"]
 
 CONFIG = """\
 ClusterName=test
@@ -27,7 +32,8 @@ SlurmdSpoolDir={folder}/spool
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
 MailProg=/bin/true
-ProctrackType=proctrack/linuxproc
+ProctrackType=proctrack/{tracking}
+FirstJobId={first_job}
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
@@ -100,7 +106,7 @@ def daemon(name, *arguments, folder):
 
 
 @contextmanager
-def running_cluster():
+def running_cluster(tracking=TRACKINGS[0]):
     if os.name != "posix" or os.geteuid() != 0:
         missing("root, to run slurmd")
     with ExitStack() as stack:
@@ -112,13 +118,16 @@ def running_cluster():
         key = folder / "munge.key"
         key.touch(0o600)
         key.write_bytes(os.urandom(128))
-        cluster = Cluster(folder)
+        cluster, port = Cluster(folder), free_port()
+        (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n" * (tracking == "cgroup"))
         cluster.config.write_text(
             CONFIG.format(
                 folder=folder,
                 host=socket.gethostname().partition(".")[0],
                 user=getpass.getuser(),
-                controller_port=free_port(),
+                controller_port=port,
+                first_job=1000 * port,  # clusters that run at once must not share a job's cgroup
+                tracking=tracking,
                 node_port=free_port(),
                 kill_wait=KILL_WAIT_SECONDS,
             )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.demo_support import ENDLESS, command, latest, status, steps_in, weights_in
-from tests.slurm import running_cluster
+from tests.slurm import TRACKINGS, running_cluster
 from tests.support import ROOT, eventually, free_port
 
 pytestmark = pytest.mark.slow
@@ -98,3 +99,39 @@ def test_the_torchrun_script_requeues_after_a_signal_and_saves_at_scancel(cluste
     cluster.run("scancel", job)
     assert cluster.wait_for(job, "PENDING", "CANCELLED") == "CANCELLED"
     assert steps_in(latest("trainmon-demo")) == status()["step"] > first["step"]
+
+
+# Takes its time over the save that SIGTERM asks for, as a real one does.
+SLOW_SAVER = """
+import pathlib, signal, sys, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+pathlib.Path("started").touch()
+signal.sigwait([signal.SIGTERM])
+time.sleep(3)
+pathlib.Path("saved").touch()
+sys.exit(75)
+"""
+
+
+@pytest.mark.parametrize("tracking", TRACKINGS)
+def test_each_ending_that_the_manual_advises_lets_the_save_finish(tmp_path, monkeypatch, tracking):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/slurm.md").read_text(), re.DOTALL)
+    folders = {tmp_path / str(n): block for n, block in enumerate(blocks) if "train.py" in block}
+    with running_cluster(tracking) as cluster:
+        for folder, ending in folders.items():
+            folder.mkdir()
+            (folder / "train.py").write_text(SLOW_SAVER)
+            (folder / "job.sh").write_text(f"#!/bin/bash\n{ending}")
+            cluster.submit("job.sh", cwd=folder)
+            eventually((folder / "started").exists)
+        cluster.clear()
+    assert [(folder / "saved").exists() for folder in folders] == [True, True]
+
+
+def test_the_torchrun_script_lets_slurm_decide_how_long_a_save_may_take(cluster, tmp_path):
+    (tmp_path / "torchrun").write_text("#!/bin/sh\necho $TORCH_ELASTIC_SHUTDOWN_TIMEOUT > waits\n")
+    (tmp_path / "torchrun").chmod(0o755)
+    job = cluster.submit("--nodes=1", ROOT / "deploy/slurm/torchrun.sbatch", cwd=tmp_path)
+    assert cluster.wait_for(job, "FAILED", "COMPLETED") == "COMPLETED"
+    assert (tmp_path / "waits").read_text() == "3600\n"

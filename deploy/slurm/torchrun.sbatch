@@ -12,6 +12,10 @@
 # Rank 0 requeues the job itself: torchrun does not pass a rank's exit code on.
 export TRAINMON_REQUEUE=true
 
+# Let Slurm's KillWait decide how long the last save may take. Before PyTorch 2.12, torchrun
+# ignores this, and kills its ranks 30 s after SIGTERM.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-3600}"
+
 : "${RANKS_PER_NODE:=gpu}"  # one for each GPU, or a number
 : "${HEAD_PORT:=$((20000 + SLURM_JOB_ID % 10000))}"
 : "${HEAD_ADDRESS:=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)}"

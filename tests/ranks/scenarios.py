@@ -206,6 +206,51 @@ def union():
     return sorted(names)
 
 
+def sockets():
+    before = connections()
+    with Job().rec:
+        return len(connections() - before)
+
+
+def slurm_job_is_extended(folder, when):
+    """The environment has the old end. Slurm's commands are scripts that note who ran them."""
+    from trainmon.runtime import slurm
+
+    def extend():
+        (own / "new").write_text(f"{now + 10**5}\n")
+        (own / "new").replace(own / "end")
+
+    def during(step):
+        if (step, when) == (2, "meanwhile"):
+            extend()
+            eventually(lambda: (job.rec.status().deadline_seconds or 0) > 10**4)
+        clock.advance(1 if step < 3 else 100)
+
+    def noting_limits(self, *arguments):
+        jobs.append(self)
+        return watching(self, *arguments)
+
+    own, now, clock = folder / f"slurm-{when}-{RANK}", int(time.time()), FakeClock()
+    own.mkdir()
+    old_end = now + (1000 if when == "meanwhile" else 60)
+    (own / "end").write_text(f"{old_end}\n")
+    if when == "before":
+        extend()
+    for name, body in {"squeue": f"cat {own}/end", "scontrol": "echo KillWait = 120 sec"}.items():
+        (own / name).write_text(f"#!/bin/sh\ntouch {own}/asked\n{body}\n")
+        (own / name).chmod(0o755)
+    variables = {"SLURM_JOB_ID": "7", "SLURM_JOB_END_TIME": str(old_end)}
+    jobs, watching = [], slurm.SlurmJob.watching
+    with (
+        mock.patch.dict(os.environ, variables, PATH=f"{own}:{os.environ['PATH']}"),
+        mock.patch.object(slurm, "pause_seconds", return_value=0.05),
+        mock.patch.object(slurm.SlurmJob, "watching", noting_limits),
+    ):
+        job = Job(total_steps=30, clock=clock, deadline_margin="100s")
+        result = job.train(during=during)
+    return result | {"asked": (own / "asked").exists(), "grace": jobs[0].grace_seconds}
+
+
 def closed_group_is_freed():
     def intents():
         return frozenset()
@@ -291,7 +336,7 @@ def tokens(first, second, distinct):
     job = Job(total_steps=10**6, clock=clock, distinct_data=distinct == "distinct" or RANK == 0)
     with job.rec as rec:
         clock.advance(1)
-        rec.step(tokens=int((first, second)[RANK]))
+        rec.step(tokens=int(second if RANK else first))
         if RANK == 0:
             eventually(lambda: rec.status().ranks)
         dist.barrier()
@@ -345,6 +390,8 @@ def rank_dies():
             pause()
             rec.step()
             if (step, RANK) == (3, 1):
+                if os.fork() == 0:  # stands for a loader's worker, which outlives its rank
+                    signal.pause()
                 os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -365,16 +412,35 @@ def error_on_one_rank():
 
 
 def main(folder, scenarios):
-    dist.init_process_group(
-        "gloo", f"file://{folder}/store", world_size=int(os.environ["WORLD_SIZE"]), rank=RANK
-    )
+    store = "env://" if "MASTER_ADDR" in os.environ else f"file://{folder}/store"
+    # Stands for NCCL, which finds its network without the variable.
+    interface = os.environ.get("GLOO_SOCKET_IFNAME") or os.environ["USERS_INTERFACE"]
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=interface):
+        dist.init_process_group("gloo", store, world_size=int(os.environ["WORLD_SIZE"]), rank=RANK)
     for scenario in scenarios:
         name, *arguments = scenario.split(":")
         print(f"--- {scenario}", file=sys.stderr)
         result = globals()[name](*[folder if a == "folder" else a for a in arguments])
         (folder / f"{scenario}-{RANK}.json").write_text(json.dumps(result))
+    dist.barrier()  # the store may live in rank 0
     dist.destroy_process_group()
 
 
+def fork_ranks(folder):
+    """Returns in each rank, with its number. The parent stays to note their exit codes."""
+    assert trainmon.Recorder  # loads the package, once for all
+    pids = []
+    for rank in range(int(os.environ["WORLD_SIZE"])):
+        if (pid := os.fork()) == 0:
+            return rank
+        pids.append(pid)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    codes = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
+    (folder / "exit-codes.json").write_text(json.dumps(codes))
+    sys.exit()
+
+
 if __name__ == "__main__":
+    if "RANK" not in os.environ:
+        RANK = fork_ranks(Path(sys.argv[1]))
     main(Path(sys.argv[1]), sys.argv[2:])

@@ -10,6 +10,7 @@ SIGNALS = ["signals:0:5", "signals:5:0", "signals:5:6"]
 UNEVEN = {"uneven:7:10:1": (14, 0), "uneven:10:7:1": (14, 1), "uneven:7:10:2": (6, 0)}
 EMPTY = ["uneven:0:10:1", "uneven:0:10:2"]
 TOKENS = {"tokens:100:100:same": 100, "tokens:100:60:distinct": 160}
+EXTENDED = [f"slurm_job_is_extended:folder:{when}" for when in ("before", "meanwhile")]
 OTHERS = """
     straddling_clocks deadline http steps_turn_slow request_on_every_rank meetings:map
     meetings:stream save_fails_on_one_rank last_save_fails_on_one_rank background_save
@@ -23,7 +24,8 @@ OTHERS = """
 @pytest.fixture(scope="module")
 def played(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    with ranks(folder, *SIGNALS, *UNEVEN, *EMPTY, *TOKENS, *OTHERS.split()) as processes:
+    scenarios = [*SIGNALS, *UNEVEN, *EMPTY, *TOKENS, *EXTENDED, *OTHERS.split()]
+    with ranks(folder, *scenarios) as processes:
         assert [process.wait(280) for process in processes] == [0, 0], logs(folder)
     return folder
 
@@ -54,6 +56,17 @@ def test_the_deadline_allows_for_the_lag(played):
     result = agreed(played, "deadline")
     assert (result["status"]["stop_reason"], result["status"]["unsaved_steps"]) == ("time_limit", 0)
     assert 3300 < result["now"] < 3600
+
+
+@pytest.mark.parametrize("scenario", EXTENDED)
+def test_a_slurm_job_that_is_extended_goes_on_and_rank_0_alone_asks(played, scenario):
+    status = agreed(played, scenario)["status"]
+    assert (status["stop_reason"], status["step"]) == ("completed", 30)
+    assert [rank["asked"] for rank in results(played, scenario)] == [True, False]
+
+
+def test_every_rank_learns_slurms_grace_period(played):
+    assert [rank["grace"] for rank in results(played, EXTENDED[1])] == [120, 120]
 
 
 def test_a_periodic_save_that_uses_up_the_time_is_the_last(played):

@@ -33,8 +33,10 @@ def test_there_is_no_job_outside_slurm(monkeypatch):
     assert SlurmJob.from_environment() is None
 
 
-@pytest.mark.parametrize(("variable", "end"), [("1800000000", 1.8e9), ("", None), ("soon", None)])
-def test_the_end_comes_from_the_environment_at_once(monkeypatch, variable, end):
+@pytest.mark.parametrize(
+    ("variable", "end"), [("9000000000", 9e9), ("1700000000", None), ("", None), ("soon", None)]
+)
+def test_the_end_comes_from_the_environment_unless_it_has_passed(monkeypatch, variable, end):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv("SLURM_JOB_END_TIME", variable)
     job = SlurmJob.from_environment()
@@ -80,6 +82,14 @@ def test_a_bad_squeue_costs_one_warning(squeue, monkeypatch, caplog, body, compl
     [warning] = warnings(caplog)
     assert complaint in warning
     assert (job.end_timestamp, changes) == (1.8e9, [])
+
+
+def test_slurms_answer_replaces_the_environments_end_before_the_run_begins(squeue, monkeypatch):
+    monkeypatch.setattr(slurm, "_HOLD_UP_SECONDS", 60)
+    squeue("/bin/sleep 0.2; echo 9000000000 7")
+    job = SlurmJob("7", end_timestamp=time.time() + 1)
+    with job.watching(lambda: None):
+        assert job.end_timestamp == 9e9
 
 
 def test_a_missing_squeue_raises_nothing(squeue, caplog):
@@ -196,6 +206,35 @@ def test_the_task_that_shares_its_id_with_the_array_requeues_itself_alone(
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "1")
     assert SlurmJob.from_environment().requeue() is True
     assert [cluster.field(f"{array}_{task}", "RestartCnt") for task in (0, 1)] == ["0", "1"]
+
+
+@pytest.mark.slow
+def test_a_job_submitted_by_a_task_of_an_array_is_not_taken_for_that_task(
+    cluster, start, monkeypatch, tmp_path
+):
+    def as_seen_by(name):
+        eventually((tmp_path / name).exists)
+        with monkeypatch.context() as inside:
+            for line in (tmp_path / name).read_text().splitlines():
+                inside.setenv(*line.split("=", 1))
+            job = SlurmJob.from_environment()
+        with job.watching(lambda: None):
+            eventually(lambda: job.grace_seconds)
+        return job
+
+    (tmp_path / "chain.sh").write_text(
+        "#!/bin/sh\nenv | grep ^SLURM_ > $1.$$; mv $1.$$ $1$SLURM_ARRAY_TASK_ID\n"
+        "[ $1$SLURM_ARRAY_TASK_ID = task0 ] && SLURM_JOB_END_TIME=9000000000 "
+        "sbatch --time=50 chain.sh child\nexec sleep 600\n"
+    )
+    array = cluster.submit("--array=0-1", "--time=10", "chain.sh", "task", cwd=tmp_path)
+    task, child = as_seen_by("task0"), as_seen_by("child0")
+    assert (task.label, child.label) == (f"{array}_0", child.id)
+    assert child.id.isdecimal()
+    ends = [float(cluster.field(job, "EndTime")) for job in (f"{array}_0", child.id)]
+    assert [task.end_timestamp, child.end_timestamp] == ends
+    assert child.requeue() is True
+    assert [cluster.field(job, "RestartCnt") for job in (f"{array}_0", child.id)] == ["0", "1"]
 
 
 def test_a_job_that_ran_out_of_time_is_requeued(squeue, tmp_path):

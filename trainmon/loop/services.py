@@ -70,6 +70,8 @@ class Services:
         )
         if run.ranks.rank == 0:
             self._lead()
+        if run.job:
+            self._stack.enter_context(run.job.watching(run.update_deadline, run.ranks))
         watchdog = Watchdog(run, self._share_identity(), self._abort)
         self._tickers.enter_context(Ticker("watchdog", WATCHDOG_SECONDS, watchdog.look))
 
@@ -116,8 +118,6 @@ class Services:
         run.name = folder.name
         if run.settings.serve:
             self._serve(folder.token_path)
-        if run.job:
-            self._stack.enter_context(run.job.watching(run.update_deadline))
         run.note("start", f"Started on {run.host}")
         console.announce(run.name, self.url, folder.token_path if self.token else None)
         self._journal.read()

@@ -38,7 +38,7 @@ def snapshot(run: Run) -> Status:
             name=run.name,
             run_id=run.id,
             host=run.host,
-            job_id=run.job.id if run.job else None,
+            job_id=run.job.label if run.job else None,
             timestamp_seconds=timestamp,
             phase=run.timeline.phase,
             stalled=run.stall() is not None,

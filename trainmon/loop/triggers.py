@@ -7,13 +7,13 @@ from trainmon.core.intervals import format_duration
 from trainmon.core.wishes import PROMPT, URGENT, WISHES, Wish, Wishes
 from trainmon.loop.run import Run
 from trainmon.loop.saver import Saver
+from trainmon.runtime.grace import grace_in_force
 
 # With nothing due, a step still does the housekeeping this often; sooner where there are tensors
 # to read, or a deadline that depends on the pace.
 TICK_SECONDS = 30.0
 QUICK_TICK_SECONDS = 0.5
 TICK_STEPS = 1024
-DEFAULT_GRACE_SECONDS = 30.0  # of Slurm, Kubernetes and torchrun alike
 
 
 class Triggers:
@@ -81,16 +81,14 @@ class Triggers:
 
     def warn_if_grace_is_short(self) -> None:
         run = self._run
-        grace = run.settings.grace_period or (run.job and run.job.grace_seconds)
-        grace = grace or DEFAULT_GRACE_SECONDS
+        grace, remedy = grace_in_force(run.settings.grace_period, run.job)
         step, save = run.steps.recent_longest_seconds or 0.0, run.saves.longest_seconds or 0.0
         if step + save > grace and run.signals.active and not run.stop_reason:
             measured = f" ({format_duration(save)})" if save else ""
             run.warn(
                 f"a step ({format_duration(step)}) and a save{measured} do not fit in the "
                 f"{format_duration(grace)} grace period between SIGTERM and SIGKILL, so a "
-                "preemption would lose the work since the last checkpoint. Ask for a longer one or "
-                "an earlier signal, and say so with grace_period",
+                f"preemption would lose the work since the last checkpoint. {remedy}",
                 once="grace",
             )
 

@@ -7,15 +7,21 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
+
+from trainmon.runtime.distributed.peers import Peers
+from trainmon.runtime.once import Once
 
 logger = logging.getLogger("trainmon")
 
 _ANSWER_SECONDS = 20.0
-_JOIN_SECONDS = 2.0
+_HOLD_UP_SECONDS = 2.0  # the longest that entering or leaving waits for Slurm
 _SHORTEST_PAUSE_SECONDS = 30.0
 _LONGEST_PAUSE_SECONDS = 600.0
+
+_Limits = Sequence[float | None]  # the end and the grace period
 
 
 class SlurmError(Exception):
@@ -25,6 +31,7 @@ class SlurmError(Exception):
 class SlurmJob:
     def __init__(self, job_id: str, end_timestamp: float | None = None) -> None:
         self.id = job_id
+        self.label = job_id  # for a task of an array, ARRAY_TASK once squeue has answered
         self.end_timestamp = end_timestamp  # None while unknown, and for a job without a limit
         self.grace_seconds: float | None = None  # from SIGTERM to SIGKILL
 
@@ -34,26 +41,40 @@ class SlurmJob:
         job_id = os.environ.get("SLURM_JOB_ID")
         if not job_id:
             return None
-        # One task of an array shares its plain id with the array, where it means every task.
-        array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
-        if array and task:
-            job_id = f"{array}_{task}"
+        # A job inherits SLURM_ARRAY_* from a task that submits it, so they count only where the
+        # plain id is the array's own, and would mean every task.
+        if os.environ.get("SLURM_ARRAY_JOB_ID") == job_id:
+            job_id += "_" + os.environ.get("SLURM_ARRAY_TASK_ID", "")
+        # An end that has passed was inherited, or is from before the job was extended.
         end = os.environ.get("SLURM_JOB_END_TIME", "")
-        return cls(job_id, float(end) if end.isdecimal() else None)
+        return cls(job_id, float(end) if end.isdecimal() and int(end) > time.time() else None)
 
     @contextmanager
-    def watching(self, on_change: Callable[[], object]) -> Iterator[None]:
-        """Keeps the end and the grace period current, on a thread that also calls `on_change`."""
-        client = _Client()
+    def watching(
+        self, on_change: Callable[[], object], peers: Peers | None = None
+    ) -> Iterator[None]:
+        """Keeps the end and the grace period current, on a thread that also calls `on_change`.
+
+        Enter it on every rank. Rank 0 alone asks Slurm, and the others follow it.
+        """
+        learn, client, asked = partial(self._learn, on_change), _Client(), threading.Event()
         thread = threading.Thread(
-            target=self._watch, args=(client, on_change), name="trainmon-slurm", daemon=True
+            target=self._watch, args=(client, learn, asked), name="trainmon-slurm", daemon=True
         )
-        thread.start()
         try:
+            if peers and peers.rank > 0:
+                learn((None, None))
+            else:
+                thread.start()
+                if self.end_timestamp:  # a stale one from the environment must not stop the run
+                    asked.wait(_HOLD_UP_SECONDS)
+            if peers:
+                peers.relay(lambda: (self.end_timestamp, self.grace_seconds), learn)
             yield
         finally:
             client.close()
-            thread.join(_JOIN_SECONDS)
+            if thread.is_alive():
+                thread.join(_HOLD_UP_SECONDS)
 
     def requeue(self) -> bool:
         """Puts the job back in the queue, unless somebody else has decided its fate.
@@ -82,36 +103,38 @@ class SlurmJob:
         )
         return state == "RUNNING" or reason == "TimeLimit" or (end.isdecimal() and end == preempted)
 
-    def _watch(self, client: "_Client", on_change: Callable[[], object]) -> None:
-        warned = False
+    def _learn(self, on_change: Callable[[], object], limits: _Limits) -> None:
+        if tuple(limits) != (self.end_timestamp, self.grace_seconds):
+            self.end_timestamp, self.grace_seconds = limits
+            on_change()
+
+    def _watch(
+        self, client: "_Client", learn: Callable[[_Limits], None], asked: threading.Event
+    ) -> None:
+        warn = Once()
         while True:
             try:
-                self._refresh(client, on_change)
+                learn((self._ask_for_end(client), self.grace_seconds))
+                asked.set()
+                if self.grace_seconds is None:
+                    config = client.run("scontrol", "show", "config")
+                    if kill_wait := re.search(r"^KillWait\s*=\s*(\d+)", config, re.MULTILINE):
+                        learn((self.end_timestamp, float(kill_wait[1])))
             except Exception as error:
-                if not warned and not client.closed.is_set():
-                    logger.warning(
-                        "could not ask Slurm about job %s; set time_limit if this lasts: %s",
-                        self.id,
-                        error,
-                    )
-                warned = True
+                if not client.closed.is_set():
+                    advice = "set time_limit if this lasts"
+                    warn(f"could not ask Slurm about job {self.id}; {advice}: {error}")
+                asked.set()
             left = None if self.end_timestamp is None else self.end_timestamp - time.time()
             if client.closed.wait(pause_seconds(left)):
                 return
 
-    def _refresh(self, client: "_Client", on_change: Callable[[], object]) -> None:
-        [answer] = self._ask(client, "EndTime")
-        if not (answer.isdecimal() or answer in ("NONE", "N/A", "Unknown")):
-            raise SlurmError(f"squeue gave {answer!r} as the end")
-        end = float(answer) if answer.isdecimal() else None
-        if end != self.end_timestamp:
-            self.end_timestamp = end
-            on_change()
-        if self.grace_seconds is None:
-            config = client.run("scontrol", "show", "config")
-            if kill_wait := re.search(r"^KillWait\s*=\s*(\d+)", config, re.MULTILINE):
-                self.grace_seconds = float(kill_wait[1])
-                on_change()
+    def _ask_for_end(self, client: "_Client") -> float | None:
+        end, *label = self._ask(client, "EndTime", "JobArrayID")
+        if not (end.isdecimal() or end in ("NONE", "N/A", "Unknown")):
+            raise SlurmError(f"squeue gave {end!r} as the end")
+        self.label = label[0] if label and "_" in label[0] else self.id
+        return float(end) if end.isdecimal() else None
 
     def _ask(self, client: "_Client", *fields: str) -> list[str]:
         columns = ",".join(f"{field}:40" for field in fields)

@@ -61,6 +61,7 @@ class Group(Peers):
         self._stranded_since: float | None = None
         self._most_collectives = 0
         self._per_rank = per_rank
+        self._relayed: tuple[Callable[[], Any], Callable[[Any], object]] | None = None
 
         # torchrun keeps its store across restarts.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
@@ -96,6 +97,7 @@ class Group(Peers):
         # These lead to the recorder, which would keep the user's model alive in a reference cycle.
         self._intents, self._report = frozenset, Report
         self._finished_steps = self._wake_loop = int
+        self._relayed = None
 
     def agreed(self, now: float) -> Intents:
         step = self._finished_steps()
@@ -116,6 +118,9 @@ class Group(Peers):
     def upcoming(self) -> Intents:
         with self._turn:
             return self._agreement.upcoming()
+
+    def relay(self, tell: Callable[[], T], hear: Callable[[T], object]) -> None:
+        self._relayed = tell, hear
 
     def maximum(self, purpose: str, values: Sequence[int], *, patient: bool = False) -> list[int]:
         own = [int(value) for value in values]
@@ -177,10 +182,13 @@ class Group(Peers):
 
     def _round(self, heard: bool, *, with_reports: bool) -> bool:
         """On rank 0, returns whether some rank has an intent that the next bell should ring for."""
-        ring, self._most_collectives = self._bell.broadcast(
-            (heard or self._has_intents(), self._most_collectives)
+        tell, hear = self._relayed or (None, None)
+        ring, self._most_collectives, news = self._bell.broadcast(
+            (heard or self._has_intents(), self._most_collectives, tell and tell())
         )
         collectives = _count_collectives()  # at once: the ranks must look at the same moment
+        if hear and news and self.rank > 0:
+            hear(news)
         if ring:
             self._decide()
         if with_reports:

@@ -46,6 +46,9 @@ class Peers:
         """What has been agreed for a step that is yet to end."""
         return frozenset()
 
+    def relay(self, tell: Callable[[], T], hear: Callable[[T], object]) -> None:
+        """From now on, a thread keeps passing rank 0's `tell()` to the other ranks' `hear`."""
+
     # Every rank calls these at the same point of its loop, and waits there for the others.
     # They raise RanksLostError where that fails.
 
