@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed import fsdp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 
 import trainmon
@@ -45,7 +45,7 @@ def main(folder, kind):
     saving_group = dist.new_group()  # a background save must not share the model's
     model = build()
     if kind == "fsdp":
-        fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
+        fsdp.fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
     else:
         model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer, checkpoints = optimizer_for(model), trainmon.Checkpoints(folder / "checkpoints")

@@ -3,9 +3,15 @@ import subprocess
 import sys
 
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
 
+from tests.ranks import sharded
 from tests.support import eventually, free_port
 from trainmon import Checkpoints
+
+# The lowest supported torch has no FSDP2 for CPUs.
+KINDS = [("ddp", 2), ("fsdp", 1)] if hasattr(sharded.fsdp, "fully_shard") else [("ddp", 2)]
 
 
 def torchrun(size, *arguments):
@@ -18,14 +24,9 @@ def torchrun(size, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize(("kind", "resumed_size"), [("ddp", 2), ("fsdp", 1)])
+@pytest.mark.filterwarnings("ignore:torch.distributed is ")
+@pytest.mark.parametrize(("kind", "resumed_size"), KINDS)
 def test_sigterm_saves_and_the_job_resumes_exactly(tmp_path, kind, resumed_size):
-    import torch
-    import torch.distributed.checkpoint as dcp
-
-    from tests.ranks import sharded
-
     def status(rank):
         return json.loads((tmp_path / f"status-{rank}.json").read_text())
 
