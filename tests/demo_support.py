@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typer.testing import CliRunner
 
 from trainmon import Checkpoints
-from trainmon.cli.commands import app
+from trainmon.cli.commands import create_app
 
 DEMO = [sys.executable, "-m", "trainmon", "demo"]
 ENDLESS = "--steps=1000000"
@@ -16,7 +16,7 @@ ENDLESS = "--steps=1000000"
 
 def command(*arguments, exit_code=0):
     """Runs `trainmon` in this process, which spares importing torch again."""
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    result = CliRunner().invoke(create_app(), list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == exit_code, result.output
     return result.stdout
 

@@ -75,6 +75,12 @@ def test_a_wait_to_receive_or_to_send_can_be_given_up(job, message):
         second.all_reduce("x" * (1 if message == "small" else 10**8), max)
 
 
+def test_no_wait_lasts_for_ever(job, monkeypatch):
+    monkeypatch.setattr("trainmon.runtime.distributed.channel.PATIENCE_SECONDS", 0.3)
+    with pytest.raises(RanksLostError, match="no answer"):
+        job(2).joined().channels[1].broadcast(0)
+
+
 def test_ctrl_c_ends_a_wait_and_the_other_rank_learns_of_it(job):
     def press_ctrl_c():
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)

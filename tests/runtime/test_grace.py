@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from trainmon import Recorder
 from trainmon.runtime.grace import grace_in_force
 from trainmon.runtime.slurm import SlurmJob
 
@@ -47,6 +48,18 @@ def test_under_torchrun_the_shorter_period_counts(
     monkeypatch.setenv(VARIABLE, variable)
     grace = grace_in_force(declared, job_with(kill_wait))
     assert (grace.seconds, remedy in grace.remedy) == (seconds, True)
+
+
+def test_a_save_that_torchrun_would_cut_short_warns(monkeypatch, caplog, clock):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.delenv(VARIABLE, raising=False)
+    settings = {"grace_period": "120s", "save_every": "2 steps", "serve": False, "clock": clock}
+    with Recorder(save=lambda step: clock.advance(60), **settings) as rec:
+        for _ in range(5):
+            rec.step()
+    [warning] = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert "30s grace period" in warning
+    assert "That is torchrun's" in warning
 
 
 def test_the_installed_torchrun_waits_as_long_as_is_assumed(monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 
 from tests.slurm import KILL_WAIT_SECONDS, running_cluster
 from tests.support import eventually
+from trainmon import Recorder
 from trainmon.runtime import slurm
 from trainmon.runtime.slurm import SlurmJob, pause_seconds
 
@@ -90,6 +91,14 @@ def test_slurms_answer_replaces_the_environments_end_before_the_run_begins(squeu
     job = SlurmJob("7", end_timestamp=time.time() + 1)
     with job.watching(lambda: None):
         assert job.end_timestamp == 9e9
+
+
+def test_the_status_names_a_task_of_an_array_as_squeue_does(squeue, monkeypatch):
+    squeue("echo NONE 5_1")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    with Recorder(serve=False) as rec:
+        eventually(lambda: rec.status().job_id != "7")
+    assert rec.status().job_id == "5_1"
 
 
 def test_a_missing_squeue_raises_nothing(squeue, caplog):

@@ -3,9 +3,8 @@
 import json
 import operator
 import socket
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
@@ -33,7 +32,7 @@ class Channel:
         self._parent: socket.socket | None = None
         self._unread: dict[Any, bytearray] = {}  # for each connection
         self._lost: str | None = None
-        self._began = 0.0  # the exchange under way
+        self._waited_seconds = 0.0  # not by a clock, which runs on while a job is suspended
 
     def add(self, link: socket.socket, *, is_parent: bool) -> None:
         self._unread[link] = bytearray()
@@ -80,7 +79,7 @@ class Channel:
     def _exchange(self) -> Iterator[None]:
         if self._lost:
             raise RanksLostError(self._lost)
-        self._began = time.monotonic()
+        self._waited_seconds = 0.0
         try:
             yield
         except BaseException as error:
@@ -105,15 +104,16 @@ class Channel:
     def _send(self, receiver: socket.socket, line: bytes | bytearray) -> None:
         rest = memoryview(line)
         while rest:
-            with suppress(TimeoutError):
+            try:
                 rest = rest[receiver.send(rest, _NO_SIGPIPE) :]
-            if rest:
+            except TimeoutError:
                 self._check_patience()
 
     def _check_patience(self) -> None:
         if reason := self._give_up():
             raise ConnectionError(reason)
-        if time.monotonic() - self._began > PATIENCE_SECONDS:
+        self._waited_seconds += _SLICE_SECONDS
+        if self._waited_seconds > PATIENCE_SECONDS:
             raise TimeoutError(f"no answer in {PATIENCE_SECONDS:g} s")
 
 
