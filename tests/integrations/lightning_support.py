@@ -4,14 +4,17 @@ import lightning.pytorch
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
+from tests.integrations import streams
+from tests.integrations.streams import BATCH, Stream
 from tests.integrations.support import ScriptedJob
 from trainmon.integrations.lightning import TrainmonCallback
 
-__all__ = ["CSVLogger", "EarlyStopping", "Job", "ModelCheckpoint", "TrainmonCallback"]
+__all__ = ["CSVLogger", "EarlyStopping", "Job", "ModelCheckpoint", "Stream", "TrainmonCallback"]
 
-BATCH = 2
+SCORE = "score"
+FROM_THE_LATEST = {"ckpt_path": "last"}
 
 torch.set_num_threads(1)  # on busy cores, threads that wait for each other take far longer
 
@@ -20,21 +23,8 @@ def rows(batches):
     return torch.arange(batches * BATCH * 4.0).reshape(-1, 4).sin()
 
 
-class Stream(IterableDataset):
-    def __init__(self, items):
-        self.items = items
-
-    def __iter__(self):
-        return iter(self.items)
-
-
-class SizedStream(Stream):
-    def __init__(self, batches, *, declares):
-        super().__init__(rows(batches))
-        self.declares = declares
-
-    def __len__(self):
-        return self.declares * BATCH
+class SizedStream(streams.SizedStream):
+    rows = staticmethod(rows)
 
 
 class Scripted:
@@ -87,6 +77,7 @@ class Job(ScriptedJob):
         super().__init__(TrainmonCallback, settings)
         self.folder, self.losses, self.draws = folder / "checkpoints", [], []
         self.model = type("Model", (Scripted, package.LightningModule), {})(self)
+        self.hooks = self.model
         self.loader = DataLoader(rows(10) if data is None else data, BATCH, num_workers=workers)
         self.validation = DataLoader(rows(evaluation), BATCH) if evaluation else None
         defaults = {
@@ -109,8 +100,29 @@ class Job(ScriptedJob):
         self.trainer.fit(self.model, self.loader, self.validation, **self.resuming, **kwargs)
         return self.callback and self.recorder.status()
 
+    @property
+    def global_step(self):
+        return self.trainer.global_step
+
+    def checkpoint(self, step):
+        return self.folder / f"last-step={step}.ckpt"
+
+    def stored_state(self, step):
+        return torch.load(self.checkpoint(step), weights_only=True)["callbacks"]["TrainmonCallback"]
+
     def resume_from(self, step):
-        self.resuming = {"ckpt_path": self.folder / f"last-step={step}.ckpt"}
+        self.resuming = {"ckpt_path": self.checkpoint(step)}
+
+    def resume_from_own(self, step):
+        [path] = self.folder.glob(f"epoch=*-step={step}.ckpt")
+        self.resuming = {"ckpt_path": path}
+
+    def remove_evaluation(self):
+        self.trainer.limit_val_batches, self.model.validation_step = 1.0, None
+
+    def prepare_second_call(self):
+        self.model.train()
+        self.trainer.fit_loop.max_epochs = 2
 
     def block_save(self, step):
         self.at[step], self.at[step + 1] = self.folder.touch, self.folder.unlink
@@ -119,3 +131,23 @@ class Job(ScriptedJob):
     def checkpoints(self):
         """The steps of those that trainmon wrote."""
         return sorted(int(path.stem.split("=")[1]) for path in self.folder.glob("last-step=*"))
+
+
+def job(
+    folder, settings, *, epochs=None, accumulation=1, own_saves=None, own_evaluations=None, **args
+):
+    """A Job in the words that all frameworks share. The own intervals are steps, or "epoch"."""
+    if epochs:
+        args["max_epochs"] = epochs
+    if own_saves:
+        steps = None if own_saves == "epoch" else own_saves
+        args["callbacks"] = [ModelCheckpoint(every_n_train_steps=steps)]
+    if own_evaluations not in (None, "epoch"):
+        args |= {"val_check_interval": own_evaluations, "check_val_every_n_epoch": None}
+    return Job(folder, settings, accumulate_grad_batches=accumulation, **args)
+
+
+def resumable_job(folder, settings, **args):
+    """All batches are alike, since Lightning reads the data from its start again."""
+    own = [ModelCheckpoint(save_last=True)]
+    return job(folder, settings, data=rows(1).repeat(10, 1), callbacks=own, **args)

@@ -7,6 +7,7 @@ import gc
 import json
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -20,26 +21,8 @@ from tests.support import FakeClock
 RANK = int(os.environ["RANK"])
 LONG = 100_000  # steps that no scenario reaches: ranks take a moment to agree
 
-
-def trainer_job(folder, settings, *, accumulation=1, workers=0, validate_every=None, **args):
-    if validate_every:
-        args.update(eval_strategy="steps", eval_steps=validate_every)
-    return hf.Job(
-        folder,
-        settings,
-        gradient_accumulation_steps=accumulation,
-        dataloader_num_workers=workers,
-        ddp_backend="gloo",
-        **args,
-    )
-
-
-def lightning_job(folder, settings, *, accumulation=1, validate_every=None, **args):
-    if validate_every:
-        args.update(val_check_interval=validate_every)
-    return pl.Job(
-        folder, settings, accumulate_grad_batches=accumulation, strategy="ddp", devices=2, **args
-    )
+trainer_job = partial(hf.job, ddp_backend="gloo")
+lightning_job = partial(pl.job, strategy="ddp", devices=2)
 
 
 def skewed_clock():
@@ -72,7 +55,7 @@ def resume(make_job, folder):
 
 
 def signal_in_an_evaluation(make_job, folder):
-    job = make_job(folder, {}, evaluation=20_000, validate_every=3, max_steps=LONG)
+    job = make_job(folder, {}, evaluation=20_000, own_evaluations=3, max_steps=LONG)
     if RANK == 1:
         job.at_evaluation_batch[2] = terminate
     return job
@@ -106,7 +89,9 @@ def save_that_fails_on_rank_0(make_job, folder):
 
 def own_validation_timer(make_job, folder):
     settings = {"clock": skewed_clock()}
-    return make_job(folder, settings, evaluation=2, validate_every={"seconds": 20}, max_steps=24)
+    return make_job(
+        folder, settings, evaluation=2, val_check_interval={"seconds": 20}, max_steps=24
+    )
 
 
 def play(scenario, make_job, folder):

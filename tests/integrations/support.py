@@ -31,7 +31,7 @@ class ScriptedJob:
         self.callback = None if settings is None else callback_type(**{"serve": False, **settings})
         self.clock = (settings or {}).get("clock")
         self.at, self.at_evaluation_batch, self.statuses = {}, {}, {}
-        self.saves, self.evaluations, self.evaluation_batches = [], [], 0
+        self.trained, self.saves, self.evaluations, self.evaluation_batches = [], [], [], 0
         self.resuming = {}
 
     @property
@@ -48,6 +48,7 @@ class ScriptedJob:
 
     def in_step(self, step):
         self.spend(1)
+        self.trained.append(step)
         self.at.pop(step, lambda: None)()
 
     def in_evaluation_batch(self):

@@ -1,13 +1,11 @@
-import json
+"""What only the Trainer has. The rest is in test_contract.py."""
+
 import math
 import pickle
-import signal
-import sys
-import threading
 
 import pytest
 
-from tests.integrations.support import terminate, terminate_with_workers, warnings
+from tests.integrations.support import terminate, warnings
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("frameworks")]
 
@@ -20,7 +18,7 @@ def scores(*values):
 BEST = {"metric_for_best_model": "score", "load_best_model_at_end": True}
 
 
-def test_picks_up_the_plan_and_the_numbers(hf, tmp_path, clock):
+def test_picks_up_the_numbers(hf, tmp_path, clock):
     job = hf.Job(
         tmp_path,
         {"clock": clock},
@@ -30,40 +28,27 @@ def test_picks_up_the_plan_and_the_numbers(hf, tmp_path, clock):
         logging_strategy="steps",
         logging_steps=1,
     )
-    job.look_after(1)
-    job.look_after(4)
     status = job.train()
 
-    assert job.statuses[1].total_steps == 6  # the two batches left over make a step
-    assert (job.statuses[4].step, job.statuses[4].epoch) == (4, 1)
-    assert (status.step, status.stop_reason, status.seconds_per_step) == (6, "completed", 1)
-    assert (status.samples, status.tokens) == (40, 40 * hf.LENGTH)
+    assert (status.seconds_per_step, status.tokens) == (1, 40 * hf.LENGTH)
     logged = job.trainer.state.log_history[-2]
     for name in ("loss", "learning_rate", "grad_norm"):
         assert status.scalars[name] == pytest.approx(logged[name])
     assert warnings(status) == []
 
 
-def test_the_wait_for_data_is_a_phase(hf, tmp_path, clock):
-    class Slow(list):
-        def __getitem__(self, index):
-            clock.advance(0.25)
-            return super().__getitem__(index)
-
-    status = hf.Job(tmp_path, {"clock": clock}, data=Slow(hf.examples(10))).train()
-    assert (status.phase_seconds["data"], status.phase_seconds["compute"]) == (5, 10)
-
-
-def test_timers_add_to_the_trainers_own_strategy(hf, tmp_path, clock):
+def test_timed_saves_and_logs_are_the_trainers_own(hf, tmp_path, clock):
     settings = {"clock": clock, "save_every": "3s", "log_every": "4 steps"}
-    job = hf.Job(tmp_path, settings, save_strategy="steps", save_steps=5)
-    status = job.train()
+    job = hf.job(tmp_path, settings, own_saves=5)
+    job.train()
+    assert (job.checkpoints(), job.logs) == ([3, 5, 8, 10], [4, 8])
 
-    assert job.saves == job.checkpoints() == [3, 5, 8, 10]
-    assert job.logs == [4, 8]
-    assert sum(status.counters.checkpoints.values()) == 4
-    assert (status.phase_seconds["save"], status.seconds_per_step) == (20, 1)
-    assert status.last_checkpoint.path == str(tmp_path / "checkpoint-10")
+
+def test_a_log_interval_set_over_http_reaches_the_trainers_logs(hf, tmp_path, remote):
+    job = hf.job(tmp_path, {"serve": True}, max_steps=7)
+    job.at[3] = lambda: remote(job).send("PATCH", "/schedule", json={"log_every": "2 steps"})
+    job.train()
+    assert job.logs == [4, 6]
 
 
 def test_the_default_log_interval_leaves_the_trainers_logs_alone(hf, tmp_path, clock):
@@ -101,79 +86,6 @@ def test_bad_settings_fail_at_once(hf, settings, error, message):
         hf.TrainmonCallback(**settings)
 
 
-def test_the_eta_holds_the_trainers_own_saves_and_evaluations(hf, tmp_path, clock):
-    own = {"eval_strategy": "steps", "eval_steps": 12, "save_strategy": "steps", "save_steps": 10}
-    job = hf.Job(tmp_path, {"clock": clock}, max_steps=48, **own)
-    job.look_after(15)
-    status = job.train()
-
-    assert job.statuses[15].eta_seconds == pytest.approx(33 + 3 * 30 + 4 * 5)
-    assert (status.counters.evaluations, status.last_evaluation_seconds) == (4, 30)
-    assert "eval_loss" in status.scalars
-
-
-def test_every_route(hf, tmp_path, remote):
-    job = hf.Job(tmp_path, {"serve": True}, gradient_accumulation_steps=2, num_train_epochs=9)
-    api, seen = remote(job), {}
-    job.at[1] = api.post("/checkpoint")
-    job.at[2] = api.post("/evaluate")
-    job.at[3] = lambda: api.send("PATCH", "/schedule", json={"log_every": "2 steps"})
-    job.at[4] = api.collect
-    job.at[5] = lambda: seen.update(metrics=api.send("GET", "/metrics").text)
-    job.at[7] = api.post("/stop")
-    status = job.train()
-
-    assert [(o["state"], o["step"]) for o in api.outcomes] == [("done", 1), ("done", 2)]
-    assert api.outcomes[0]["path"] == str(tmp_path / "checkpoint-1")
-    assert 'name="eval_loss"' in seen["metrics"]
-    assert (job.saves, job.evaluations, job.logs) == ([1, 7], [2], [4, 6])
-    assert (status.stop_reason, job.trainer.state.global_step) == ("requested", 7)
-
-
-def test_an_evaluation_with_no_data_fails_and_the_save_happens(hf, tmp_path, remote):
-    job = hf.Job(tmp_path, {"serve": True, "save_every": "2 steps"}, evaluation=0, max_steps=4)
-    api = remote(job)
-    job.at[2], job.at[3] = api.post("/evaluate"), api.collect
-    status = job.train()
-
-    assert api.outcomes[0]["state"] == "failed"
-    assert "no eval_dataset" in api.outcomes[0]["error"]
-    assert (job.checkpoints(), status.stop_reason) == ([2, 4], "completed")
-
-
-@pytest.mark.parametrize("stop_at", [2, 3, 4])
-def test_a_stopped_run_resumes_to_the_same_weights(hf, tmp_path, stop_at):
-    args = {"num_train_epochs": 2, "gradient_accumulation_steps": 4}
-    whole = hf.Job(tmp_path / "whole", **args)
-    whole.train()
-    first = hf.Job(tmp_path / "parts", {"eval_every": "1 step"}, **args)
-    first.at[stop_at] = terminate
-    stopped = first.train()
-    second = hf.Job(tmp_path / "parts", {}, **args)
-    status = second.train(resume_from_checkpoint=True)
-
-    assert (stopped.step, stopped.stop_reason, first.recorder.exit_code) == (stop_at, "signal", 75)
-    assert second.weights() == whole.weights()
-    assert (status.run_id, status.restarts, status.samples) == (stopped.run_id, 1, 40)
-    assert (status.step, status.epoch, status.counters.steps) == (6, 2, 6 - stop_at)
-    assert warnings(status) == []
-
-
-def test_a_checkpoint_from_before_trainmon_resumes(hf, tmp_path):
-    args = {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": 13}
-    hf.Job(tmp_path, **args).train()
-    job = hf.Job(tmp_path, {}, restore_callback_states_from_checkpoint=True, **args)
-    job.look_after(14)
-    status = job.train(resume_from_checkpoint=str(tmp_path / "checkpoint-13"))
-
-    during = job.statuses[14]
-    assert (during.epoch, during.total_steps, during.unsaved_steps) == (1, 20, 1)
-    assert during.last_checkpoint.timestamp_seconds is None
-    assert (status.step, status.counters.steps, warnings(status)) == (20, 7, [])
-    saved = json.loads((tmp_path / "checkpoint-20/trainer_state.json").read_text())
-    assert saved["stateful_callbacks"]["trainmon"]["run_id"] == status.run_id
-
-
 def test_a_checkpoint_with_trainmons_state_resumes_without_trainmon(hf, tmp_path):
     hf.Job(tmp_path, {"total_steps": 4}).train()
     job = hf.Job(tmp_path, save_strategy="epoch")
@@ -181,45 +93,11 @@ def test_a_checkpoint_with_trainmons_state_resumes_without_trainmon(hf, tmp_path
     assert job.checkpoints() == [4, 10]
 
 
-def test_a_finished_run_that_is_run_again_takes_no_step(hf, tmp_path):
-    hf.Job(tmp_path, {}, max_steps=4).train()
-    job = hf.Job(tmp_path, {}, max_steps=4)
-    status = job.train(resume_from_checkpoint=True)
-    assert (status.step, status.stop_reason, job.saves) == (4, "completed", [])
-    assert job.trainer.state.global_step == 4
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shields loader workers")
-def test_a_signal_that_also_reaches_the_loaders_workers(hf, tmp_path):
-    job = hf.Job(tmp_path, {}, dataloader_num_workers=2, gradient_accumulation_steps=4)
-    job.at[1] = terminate_with_workers
-    assert (job.train().stop_reason, job.checkpoints()) == ("signal", [1])
-
-
-def test_saves_and_stops_before_the_time_limit(hf, tmp_path, clock):
-    job = hf.Job(
-        tmp_path, {"clock": clock, "time_limit": "30s", "save_every": "5 steps"}, max_steps=99
-    )
-    status = job.train()
-    assert (status.stop_reason, status.last_checkpoint.step) == ("time_limit", status.step)
-    assert 20 <= clock() <= 30
-
-
 def test_a_stop_in_mid_epoch_is_not_followed_by_the_epochs_actions(hf, tmp_path):
     job = hf.Job(tmp_path, {}, eval_strategy="epoch", save_strategy="epoch", num_train_epochs=2)
     job.at[13] = job.recorder.request_stop
     job.train()
     assert (job.evaluations, job.saves) == ([10], [10, 13])
-
-
-def test_a_signal_cuts_an_evaluation_short(hf, tmp_path):
-    job = hf.Job(tmp_path, {}, evaluation=500, eval_strategy="steps", eval_steps=4)
-    job.at_evaluation_batch[2] = terminate
-    status = job.train()
-
-    assert job.evaluation_batches <= 3
-    assert "eval_loss" not in status.scalars
-    assert (job.evaluations, job.checkpoints(), status.stop_reason) == ([], [4], "signal")
 
 
 def test_the_stops_checkpoint_survives_a_limit_of_one(hf, tmp_path):
@@ -277,31 +155,6 @@ def test_a_nan_loss_shows(hf, tmp_path):
     assert math.isnan(status.scalars["loss"])
 
 
-def test_a_failed_save_is_tried_again_and_leaves_no_folder(hf, tmp_path, clock):
-    job = hf.Job(tmp_path, {"clock": clock}, max_steps=14)
-    job.block_save(2)
-    job.at[2] = job.recorder.request_checkpoint
-    status = job.train()
-    assert job.saves == job.checkpoints() == [12, 14]
-    assert status.counters.checkpoint_failures == 1
-
-
-def test_an_overstated_length(hf, tmp_path, clock):
-    data = hf.SizedStream(7, declares=20)
-    job = hf.Job(
-        tmp_path, {"clock": clock}, data=data, num_train_epochs=5, gradient_accumulation_steps=2
-    )
-    job.look_after(2)
-    job.look_after(13)
-    status = job.train()
-
-    assert (job.statuses[2].total_steps, job.statuses[13].total_steps) == (50, 20)
-    assert job.statuses[13].eta_seconds == pytest.approx(7)
-    [warning] = warnings(status)
-    assert "declares 20 batches but yielded 7" in warning
-    assert (status.stop_reason, job.checkpoints()) == ("completed", [20])
-
-
 def test_an_overstated_length_that_falls_short_of_max_steps(hf, tmp_path):
     job = hf.Job(tmp_path, {}, data=hf.SizedStream(3, declares=10), max_steps=20)
     status = job.train()
@@ -312,18 +165,6 @@ def test_an_understated_length_warns(hf, tmp_path):
     status = hf.Job(tmp_path, {}, data=hf.SizedStream(7, declares=5), num_train_epochs=2).train()
     [warning] = warnings(status)
     assert "declares 5 batches but has more" in warning
-
-
-@pytest.mark.parametrize("dispatch", [True, False])
-def test_a_stream_that_runs_out(hf, tmp_path, dispatch):
-    config = {"dispatch_batches": dispatch}
-    data = hf.Stream(iter(hf.examples(10)))
-    job = hf.Job(tmp_path, {}, data=data, max_steps=100, accelerator_config=config)
-    status = job.train()
-
-    [warning] = warnings(status)
-    assert "the data ran out at step 10 of 100" in warning
-    assert (status.stop_reason, job.checkpoints()) == ("data_exhausted", [10])
 
 
 def test_a_stream_that_starts_afresh_resumes(hf, tmp_path):
@@ -347,27 +188,6 @@ def test_no_data_at_all(hf, tmp_path):
         hf.Job(tmp_path, {}, data=hf.Stream([]), max_steps=5).train()
 
 
-@pytest.mark.parametrize(
-    "hook", ["on_train_begin", "on_evaluate", "on_epoch_begin", "on_step_end", "on_train_end"]
-)
-def test_an_exception_leaves_nothing_behind_and_a_second_call_works(hf, tmp_path, hook):
-    job = hf.Job(tmp_path, {"serve": True}, max_steps=2, eval_on_start=True)
-    handler, threads = signal.getsignal(signal.SIGTERM), set(threading.enumerate())
-    setattr(job.script, hook, lambda *args, **kwargs: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        job.train()
-
-    failed = job.recorder.status()
-    assert (failed.phase, failed.stop_reason) == ("ended", "error")
-    assert signal.getsignal(signal.SIGTERM) is handler
-    assert not [t for t in set(threading.enumerate()) - threads if t.name.startswith("trainmon")]
-    assert "training_step" not in vars(job.trainer)
-
-    delattr(job.script, hook)
-    status = job.train()
-    assert (status.name, status.step, status.stop_reason) == (failed.name, 2, "completed")
-
-
 def test_added_later_and_idle_outside_training(hf, tmp_path):
     job = hf.Job(tmp_path, max_steps=2)
     callback = pickle.loads(pickle.dumps(hf.TrainmonCallback(serve=False)))
@@ -376,13 +196,3 @@ def test_added_later_and_idle_outside_training(hf, tmp_path):
     job.train()
     job.trainer.evaluate()
     assert (callback.recorder.status().counters.evaluations, job.checkpoints()) == (0, [2])
-
-
-def test_a_version_without_a_private_hook_is_named(hf, tmp_path, monkeypatch):
-    monkeypatch.delattr(hf.Trainer, "_save_checkpoint")
-    job = hf.Job(tmp_path, {})
-    with pytest.raises(
-        RuntimeError, match=r"needs Trainer._save_checkpoint, which transformers \d"
-    ):
-        job.train()
-    assert job.recorder.status().phase == "ended"

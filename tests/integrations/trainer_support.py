@@ -1,14 +1,20 @@
 """A tiny language model for the Trainer, and a callback that scripts what happens around it."""
 
+import json
+
 import torch
-from torch.utils.data import IterableDataset
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
+from tests.integrations import streams
+from tests.integrations.streams import BATCH, Stream
 from tests.integrations.support import ScriptedJob
 from trainmon.integrations.transformers import TrainmonCallback
 
+__all__ = ["Job", "Stream", "TrainmonCallback"]
+
 LENGTH = 8
-BATCH = 2
+SCORE = "eval_loss"
+FROM_THE_LATEST = {"resume_from_checkpoint": True}
 
 torch.set_num_threads(1)  # on busy cores, threads that wait for each other take far longer
 
@@ -18,21 +24,11 @@ def examples(batches):
     return [{"input_ids": row, "labels": row} for row in ids]
 
 
-class Stream(IterableDataset):
-    def __init__(self, items):
-        self.items = items
-
-    def __iter__(self):
-        return iter(self.items)
+rows = examples
 
 
-class SizedStream(Stream):
-    def __init__(self, batches, *, declares):
-        super().__init__(examples(batches))
-        self.declares = declares
-
-    def __len__(self):
-        return self.declares * BATCH
+class SizedStream(streams.SizedStream):
+    rows = staticmethod(rows)
 
 
 class Script(TrainerCallback):
@@ -65,7 +61,7 @@ class Job(ScriptedJob):
         size = {"vocab_size": 32, "n_positions": LENGTH, "n_embd": 8, "n_layer": 1, "n_head": 1}
         config = GPT2Config(**size, bos_token_id=0, eos_token_id=0)
         self.folder, self.script, self.logs = folder, Script(self), []
-        spend = self.spend
+        self.hooks, spend = self.script, self.spend
 
         class Model(GPT2LMHeadModel):
             def save_pretrained(self, *args, **kwargs):
@@ -96,11 +92,56 @@ class Job(ScriptedJob):
         self.trainer.train(**self.resuming, **kwargs)
         return self.callback and self.recorder.status()
 
+    @property
+    def global_step(self):
+        return self.trainer.state.global_step
+
+    def checkpoint(self, step):
+        return self.folder / f"checkpoint-{step}"
+
+    def stored_state(self, step):
+        state = json.loads((self.checkpoint(step) / "trainer_state.json").read_text())
+        return state["stateful_callbacks"]["trainmon"]
+
     def resume_from(self, step):
-        self.resuming = {"resume_from_checkpoint": str(self.folder / f"checkpoint-{step}")}
+        self.resuming = {"resume_from_checkpoint": str(self.checkpoint(step))}
+
+    def resume_from_own(self, step):
+        self.trainer.args.restore_callback_states_from_checkpoint = True
+        self.resume_from(step)
+
+    def remove_evaluation(self):
+        self.trainer.eval_dataset = None
+
+    def prepare_second_call(self):
+        """The Trainer starts afresh by itself."""
 
     def block_save(self, step):
-        (self.folder / f"checkpoint-{step}/training_args.bin").mkdir(parents=True)
+        (self.checkpoint(step) / "training_args.bin").mkdir(parents=True)
 
     def checkpoints(self):
         return sorted(int(path.name.split("-")[1]) for path in self.folder.glob("checkpoint-*"))
+
+
+def job(
+    folder,
+    settings,
+    *,
+    epochs=1,
+    accumulation=1,
+    workers=0,
+    own_saves=None,
+    own_evaluations=None,
+    **args,
+):
+    """A Job in the words that all frameworks share. The own intervals are steps, or "epoch"."""
+    for action, every in (("save", own_saves), ("eval", own_evaluations)):
+        if every == "epoch":
+            args[f"{action}_strategy"] = "epoch"
+        elif every:
+            args |= {f"{action}_strategy": "steps", f"{action}_steps": every}
+    args |= {"gradient_accumulation_steps": accumulation, "dataloader_num_workers": workers}
+    return Job(folder, settings, num_train_epochs=epochs, **args)
+
+
+resumable_job = job
