@@ -1,3 +1,5 @@
+import asyncio
+
 import httpx
 import pytest
 
@@ -25,3 +27,17 @@ def server(run, unpaced):
 def client(server):
     with httpx.Client(base_url=server.url, timeout=60, trust_env=False) as client:
         yield client
+
+
+@pytest.fixture
+def loops(monkeypatch):
+    """The event loops of the servers that start from here on."""
+    found = []
+
+    class Loop(asyncio.SelectorEventLoop):
+        def __init__(self, selector):
+            super().__init__(selector)
+            found.append(self)
+
+    monkeypatch.setattr(asyncio, "SelectorEventLoop", Loop)
+    return found

@@ -13,14 +13,16 @@ import sys
 import textwrap
 import threading
 import weakref
+from functools import partial
 
 import httpx
 import psutil
 import pytest
+from fastapi import FastAPI
 
 from tests.server.fake_run import FakeRun, connect, raw_command, raw_request, read_to_end
 from tests.support import ROOT, eventually
-from trainmon.server import pacing, page, thread
+from trainmon.server import limits, pacing, thread
 from trainmon.server.app import create_app
 
 
@@ -75,15 +77,21 @@ def test_an_ipv6_address_comes_in_brackets(run):
         assert is_up(server)
 
 
-@pytest.mark.parametrize(("wildcard", "host"), [("0.0.0.0", "127.0.0.1"), ("::", "[::1]")])
-def test_a_wildcard_gets_an_address_that_works_from_here(wildcard, host):
-    assert thread._url(wildcard, 9) == f"http://{host}:9"
-
-
-def test_only_a_wildcard_is_published_under_the_hosts_name(monkeypatch):
+@pytest.mark.parametrize(
+    ("bound", "here", "elsewhere"),
+    [
+        ("0.0.0.0", "127.0.0.1", "localhost"),
+        ("::", "[::1]", "localhost"),
+        ("127.0.0.1", "127.0.0.1", "127.0.0.1"),
+    ],
+)
+def test_a_wildcard_gets_an_address_for_this_host_and_the_hosts_name_for_others(
+    run, monkeypatch, bound, here, elsewhere
+):
+    monkeypatch.setattr(limits.Listener, "getsockname", lambda _: (bound, 9))  # it is on loopback
     monkeypatch.setattr(socket, "gethostname", lambda: "localhost")
-    assert thread._public_url("0.0.0.0", 9) == "http://localhost:9"
-    assert thread._public_url("127.0.0.1", 9) == "http://127.0.0.1:9"
+    with run.server() as server:
+        assert (server.url, server.public_url) == (f"http://{here}:9", f"http://{elsewhere}:9")
 
 
 def test_a_bind_that_fails_raises(run, monkeypatch):
@@ -96,7 +104,7 @@ def test_a_bind_that_fails_raises(run, monkeypatch):
 
 
 def test_an_app_that_fails_to_start_raises_and_leaves_no_thread(run, monkeypatch):
-    monkeypatch.setattr(page, "_record", None)
+    monkeypatch.setattr(thread, "create_app", lambda *args: FastAPI(lifespan=lambda app: 1 / 0))
     server = run.server()
     with pytest.raises(OSError, match="did not start"):
         server.__enter__()
@@ -287,16 +295,16 @@ def test_neither_sigpipe_nor_a_server_left_running_decides_the_exit():
     assert result == (0, "", "")
 
 
-def test_a_connection_that_arrives_with_the_exit_is_closed(run, caplog):
+def test_a_connection_that_arrives_with_the_exit_is_closed(run, loops, caplog):
     caplog.set_level(logging.DEBUG, "trainmon")
     late = []
 
-    def arrive():
+    def arrive_and(stop):
         late.append(connect(server))
-        # In the same turn of the loop as the accept.
-        asyncio.get_running_loop().call_soon(server._closing.set)
+        loop.call_soon(stop)  # in the same turn of the loop as the accept
 
     with run.server() as server:
-        server._loop.call_soon_threadsafe(arrive)
-        assert read_to_end(eventually(lambda: late)[0]) == b""
+        [loop] = loops
+        loop.call_soon_threadsafe = partial(loop.call_soon_threadsafe, arrive_and)
+    assert read_to_end(late[0]) == b""
     assert caplog.messages == []

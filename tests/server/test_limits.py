@@ -80,10 +80,10 @@ def test_when_all_connections_are_busy_a_new_one_is_refused(run, server, three_c
     assert [read_to_end(connection)[:12] for connection in busy] == [b"HTTP/1.1 200"] * 3
 
 
-def test_a_caller_that_hangs_up_leaves_its_command_but_no_task(run, server):
+def test_a_caller_that_hangs_up_leaves_its_command_but_no_task(run, loops, server):
     with connect(server, raw_command("/checkpoint?wait=3600")):
         eventually(run.requests.intents)
-        while_waiting = asyncio.all_tasks(server._loop)
+        while_waiting = asyncio.all_tasks(loops[0])
     eventually(lambda: sum(task.done() for task in while_waiting) == 2)  # the wait and its watcher
     assert run.requests.intents() == {"save:request"}
 

@@ -1,4 +1,5 @@
 import asyncio
+import threading
 import time
 
 import pytest
@@ -94,7 +95,8 @@ def test_a_real_server_rests_for_requests_and_for_nonsense(run, monkeypatch, lin
     monkeypatch.setattr(pacing, "MAX_CHARGE_SECONDS", 1)
     data = raw_request(line, "Connection: close")
     with run.server() as server:
-        cpu_clock = time.pthread_getcpuclockid(server._thread.ident)
+        [thread] = [each for each in threading.enumerate() if each.name == "trainmon-server"]
+        cpu_clock = time.pthread_getcpuclockid(thread.ident)
         began, cpu_before = time.monotonic(), time.clock_gettime(cpu_clock)
         while time.clock_gettime(cpu_clock) - cpu_before < 0.05:
             assert read_to_end(connect(server, data)).startswith(b"HTTP/1.1")

@@ -8,6 +8,7 @@ from schemathesis import GenerationMode
 from schemathesis.specs.openapi import checks
 
 from tests.server.fake_run import NEW, SIGNED
+from trainmon.core.requests import Requests
 
 CHECKS = [
     schemathesis.checks.not_a_server_error,
@@ -15,6 +16,19 @@ CHECKS = [
     checks.content_type_conformance,
     checks.response_schema_conformance,
 ]
+
+
+@pytest.fixture
+def run(run):
+    """Every request is done at once, so that no generated `wait` is sat out."""
+
+    def finish_at_once():
+        for intent in run.requests.intents():
+            run.requests.finish(run.requests.start(intent, 7), path="/runs/7")
+            run.obeyed.append(intent)
+
+    run.requests, run.obeyed = Requests(finish_at_once), []
+    return run
 
 
 @pytest.fixture
@@ -37,15 +51,11 @@ def fuzz(schema, check):
 
 @pytest.mark.slow
 def test_every_answer_fits_the_schema_and_none_is_a_fault(run, schema, caplog):
-    def finish_at_once():
-        for intent in run.requests.intents():
-            run.requests.finish(run.requests.start(intent, 7), path="/runs/7")
-
     def check(case):
         case.call_and_validate(headers=SIGNED, checks=CHECKS)
 
-    run.requests._on_submit = finish_at_once  # so that no generated `wait` is sat out
     fuzz(schema, check)
+    assert run.obeyed
     run.status = NEW
     schema["/status"]["GET"].Case().call_and_validate(checks=CHECKS)
     assert [record for record in caplog.records if record.name == "trainmon"] == []
@@ -57,6 +67,6 @@ def test_nothing_changes_without_the_token(run, schema):
         response = case.call_and_validate(checks=CHECKS)
         if case.method != "GET":
             assert response.status_code == 401
-        assert not run.requests.intents()
+        assert run.obeyed == []
 
     fuzz(schema, check)
