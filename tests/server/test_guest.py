@@ -211,6 +211,9 @@ def test_a_dead_thread_costs_one_warning_and_leaves_no_socket_and_no_task(run, m
         read_to_end(waiting)
         server.linger()
     assert {inspect.getcoroutinestate(task.get_coro()) for task in tasks} == {inspect.CORO_CLOSED}
+    caplog.set_level(logging.DEBUG, "trainmon")
+    tasks.clear()
+    gc.collect()
     (record,) = caplog.records
     assert (record.name, record.levelno) == ("trainmon", logging.WARNING)
     assert "injected" in record.getMessage()

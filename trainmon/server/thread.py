@@ -156,7 +156,6 @@ class _Config(uvicorn.Config):
 def _run_paced(main: Awaitable[None], budget: Budget) -> None:
     """Like `asyncio.run`, but on a paced loop, whatever the process's loop policy is."""
     with contextlib.closing(asyncio.SelectorEventLoop(PacedSelector(budget))) as loop:
-        # Also reached from other threads, when they collect the tasks of a loop that died.
         loop.set_exception_handler(lambda _, context: logger.debug("server: %s", context))
         try:
             loop.run_until_complete(main)
@@ -166,6 +165,7 @@ def _run_paced(main: Awaitable[None], budget: Budget) -> None:
             for task in asyncio.all_tasks(loop):
                 with contextlib.suppress(Exception):
                     task.get_coro().close()
+            loop.set_exception_handler(lambda *_: None)  # which each of them calls as it is freed
 
 
 @contextlib.contextmanager
