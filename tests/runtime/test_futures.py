@@ -1,7 +1,9 @@
 import asyncio
+import queue
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import Future
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -60,6 +62,22 @@ def test_a_collective_that_is_only_queued_on_a_device_is_not_complete():
     assert not future.done()
     completed.set()
     assert future.exception(60) is None
+
+
+def test_the_waiting_thread_lets_go_of_the_work_before_the_future_resolves():
+    class Work:
+        def wait(self):
+            may_end.wait()
+
+        def is_completed(self):
+            return True
+
+    may_end, seen, work = threading.Event(), queue.Queue(), Work()
+    held, future = weakref.ref(work), as_future(work)
+    future.add_done_callback(lambda _: seen.put(held()))
+    del work
+    may_end.set()
+    assert seen.get(timeout=60) is None
 
 
 def test_a_thread_and_a_pool():

@@ -25,7 +25,11 @@ def as_future(result: object) -> Future[Any] | None:
     elif calls_back or inspect.isawaitable(work):
         raise TypeError(f"a background save returns a concurrent.futures.Future, not {work!r}")
     elif outcome := _blocking_call(work):
-        threading.Thread(None, resolve, "trainmon-save", (future, outcome), daemon=True).start()
+        # The thread lets go of the work before the future resolves. Afterwards the interpreter
+        # may be exiting, and a daemon thread that frees a torch object then aborts the process.
+        held = [outcome]
+        arguments = future, lambda: held.pop()()
+        threading.Thread(None, resolve, "trainmon-save", arguments, daemon=True).start()
     else:
         return None
     return future
