@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+from torch.distributed._tensor import Shard, distribute_tensor, init_device_mesh
 
 from trainmon.runtime.checkpoints import Checkpoints
 from trainmon.runtime.distributed import team
