@@ -298,7 +298,9 @@ def test_neither_sigpipe_nor_a_server_left_running_decides_the_exit():
     assert result == (0, "", "")
 
 
-def test_a_connection_that_arrives_with_the_exit_is_closed(run, loops, caplog):
+def test_a_connection_that_arrives_with_the_exit_is_closed(run, loops, caplog, recwarn):
+    gc.collect()
+    recwarn.clear()
     caplog.set_level(logging.DEBUG, "trainmon")
     late = []
 
@@ -310,4 +312,5 @@ def test_a_connection_that_arrives_with_the_exit_is_closed(run, loops, caplog):
         [loop] = loops
         loop.call_soon_threadsafe = partial(loop.call_soon_threadsafe, arrive_and)
     assert read_to_end(late[0]) == b""
-    assert caplog.messages == []
+    gc.collect()  # a transport that was never closed would warn
+    assert (caplog.messages, recwarn.list) == ([], [])
