@@ -1,7 +1,8 @@
 PYTHON ?= python3
+PROCESSES ?= 4
 BIN := .venv/bin
 
-.PHONY: setup demo test quick test-gpu lint
+.PHONY: setup demo test quick test-gpu test-lowest lint lock
 
 setup: .venv/installed
 
@@ -15,7 +16,7 @@ demo: setup
 	$(BIN)/trainmon demo $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses 4 --dist loadgroup
+	$(BIN)/pytest --numprocesses $(PROCESSES) --dist loadgroup
 
 quick: setup
 	$(BIN)/pytest --numprocesses 2 -m "not slow"
@@ -28,6 +29,47 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Every lower bound in pyproject.toml as an exact version. torch comes from conda-forge, which has
+# small CPU builds of old versions, and so does the oldest Python.
+BOUNDS := $(filter-out torch==% hatchling==%, \
+	$(shell grep -oE '[a-z-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/'))
+LOWEST := $(BOUNDS) hypothesis ipykernel pytest pytest-timeout pytest-xdist torchdata
+CONDA_TORCH = micromamba create --yes --quiet --channel conda-forge --prefix $(abspath $(1)) \
+	python=3.10 pip 'pytorch=$(2)=cpu_generic*'
+PLAIN := .lowest/2.4.1
+FRAMEWORKS := .lowest/2.6.0
+
+.lowest/%/installed: pyproject.toml .ci/constraints-lowest.txt
+	rm -rf $(@D)
+	$(call CONDA_TORCH,$(@D),$*)
+	$(@D)/bin/pip install --quiet --constraint .ci/constraints-lowest.txt $(LOWEST)
+	$(@D)/bin/pip install --quiet --no-deps --editable .
+	touch $@
+
+# It leaves out the tests of other programs, and those of the schema, whose tool needs newer packages.
+test-lowest: $(PLAIN)/installed $(FRAMEWORKS)/installed
+	$(PLAIN)/bin/pytest --numprocesses $(PROCESSES) --dist loadgroup -k "not transformers" \
+		--ignore tests/deploy --ignore tests/test_slurm_scripts.py --ignore tests/integrations \
+		--ignore tests/server/test_page.py --ignore tests/server/test_schema.py
+	$(PLAIN)/bin/pytest tests/integrations/test_lightning.py
+	$(FRAMEWORKS)/bin/pytest --numprocesses 2 --dist loadgroup \
+		tests/integrations tests/compat tests/test_examples.py
+
+# Takes the newest versions that pyproject.toml allows. The first line of constraints.txt is yours.
+PINS = $(1)/bin/pip list --format freeze --exclude-editable \
+	--exclude pip --exclude setuptools --exclude torch
+lock:
+	rm -rf build/lock
+	$(PYTHON) -m venv build/lock/newest
+	head -n 1 constraints.txt > build/lock/constraints.txt
+	build/lock/newest/bin/pip install --quiet --constraint build/lock/constraints.txt --editable ".[dev]"
+	$(call PINS,build/lock/newest) | sed 's/$$/; python_version >= "3.11"/' >> build/lock/constraints.txt
+	$(call CONDA_TORCH,build/lock/lowest,$(notdir $(FRAMEWORKS)))
+	build/lock/lowest/bin/pip install --quiet $(LOWEST)
+	$(call PINS,build/lock/lowest) > .ci/constraints-lowest.txt
+	mv build/lock/constraints.txt constraints.txt
+	rm -rf build/lock
 
 docs/metrics.md: trainmon/server/catalogue.py trainmon/server/reference.py trainmon/core/status.py | setup
 	$(BIN)/python -m trainmon.server.reference > $@

@@ -197,11 +197,14 @@ def test_an_overstated_length(framework, tmp_path, clock, batches, accumulation)
     job.look_after(13)
     status = job.train()
 
-    assert (job.statuses[2].total_steps, job.statuses[13].total_steps) == (100 / accumulation, 20)
-    assert job.statuses[13].eta_seconds == pytest.approx(7)
+    steps = job.global_step
+    assert steps in (20, 5 * (batches // accumulation))  # older Trainers take no leftover step
+    assert job.statuses[2].total_steps == 100 / accumulation
+    assert job.statuses[13].total_steps == steps
+    assert job.statuses[13].eta_seconds == pytest.approx(steps - 13)
     [warning] = warnings(status)
     assert f"declares 20 batches but yielded {batches}" in warning
-    assert (status.stop_reason, job.checkpoints()) == ("completed", [20])
+    assert (status.stop_reason, job.checkpoints()) == ("completed", [steps])
 
 
 @cases(

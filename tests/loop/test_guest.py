@@ -64,7 +64,7 @@ def fill_the_disk(rec, patch, run_dir):
         tried.append(args)
         raise OSError(28, "No space left on device")
 
-    patch.setattr(os, "replace", refuse)
+    patch.setattr("pathlib.Path.replace", refuse)
     eventually(lambda: tried)
 
 

@@ -215,6 +215,7 @@ def test_a_jump_of_the_wall_clock_frees_no_name(monkeypatch, jump):
     now, boot = time.time(), psutil.boot_time()
     monkeypatch.setattr(time, "time", lambda: now + jump)
     monkeypatch.setattr(psutil._pslinux, "boot_time", lambda: boot + jump)
+    monkeypatch.setattr(psutil._pslinux, "BOOT_TIME", boot + jump, raising=False)  # an older cache
     assert (state(here), state(elsewhere)) == ("live", "live")
 
 

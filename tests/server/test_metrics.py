@@ -40,6 +40,7 @@ def test_a_scrape_equals_the_golden_file(client):
     response = client.get("/metrics")
     assert response.headers["content-type"].startswith("text/plain; version=0.0.4")
     text = response.text.replace(f'version="{__version__}"', 'version="VERSION"')
+    text = text.replace("e+010", "e+10")  # as older prometheus-clients write it
     if os.environ.get("UPDATE_GOLDEN"):
         GOLDEN.write_text(text)
     assert text == GOLDEN.read_text()
