@@ -6,8 +6,8 @@ from trainmon.version import __version__
 
 TYPE_CHECKING = False  # importing `typing` would be most of the cost of importing trainmon
 if TYPE_CHECKING:
+    from trainmon.core.actions import Due
     from trainmon.core.status import Status
-    from trainmon.core.wishes import Due
     from trainmon.recorder import Recorder
     from trainmon.runtime.checkpoints import Checkpoints
     from trainmon.runtime.counting import count_batches
@@ -17,7 +17,7 @@ __all__ = ["Checkpoints", "Due", "Recorder", "Status", "__version__", "count_bat
 # Imported on first use, so that the command and every loader worker start quickly.
 _HOMES = {
     "Checkpoints": "trainmon.runtime.checkpoints",
-    "Due": "trainmon.core.wishes",
+    "Due": "trainmon.core.actions",
     "Recorder": "trainmon.recorder",
     "Status": "trainmon.core.status",
     "count_batches": "trainmon.runtime.counting",

@@ -7,12 +7,16 @@ from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, TypeVar
 
+from trainmon.core.actions import NOTHING_DUE, Due
+from trainmon.core.intents import Kind
 from trainmon.core.intervals import Duration, Intervals
+from trainmon.core.state import read_state
 from trainmon.core.status import Status, exit_code
-from trainmon.core.wishes import Due
 from trainmon.loop import resume
-from trainmon.loop.conductor import NOTHING_DUE, Conductor
-from trainmon.loop.passes import Passes
+from trainmon.loop.dispatcher import Dispatcher
+from trainmon.loop.evaluator import CutShort
+from trainmon.loop.extensions import Log, watch_device
+from trainmon.loop.plain import PlainLoop
 from trainmon.loop.run import Run
 from trainmon.loop.saver import Saving
 from trainmon.loop.services import Services
@@ -42,6 +46,8 @@ class Recorder:
 
     A setting that is left out comes from its TRAINMON_* variable, if that is set.
     """
+
+    _loop_type = PlainLoop
 
     def __init__(
         self,
@@ -82,23 +88,26 @@ class Recorder:
             progress=progress,
             **settings,
         )
-        age_seconds = process.claim_age_seconds()
-        self._run = run = Run(checked, clock or time.monotonic, 0.0 if clock else age_seconds)
+        age = process.claim_age_seconds()
+        given: dict[Kind, object] = {"save": save, "evaluate": evaluate, "log": log}
+        callbacks = {kind for kind, callback in given.items() if callback is not None}
+        self._run = run = Run(checked, callbacks, clock or time.monotonic, 0.0 if clock else age)
         self._at_hand = run.for_the_fast_path()
-        self._conductor = Conductor(run, save=save, evaluate=evaluate, log=log)
-        self._passes = Passes(run, self._conductor)
-        self._services = Services(run, self._conductor)
+        extensions = watch_device, Log(log)
+        self._dispatcher = Dispatcher(run, save, evaluate, extensions)
+        self._loop = self._loop_type(run, self._dispatcher)
+        self._services = Services(run)
 
     def __enter__(self) -> "Recorder":
-        if self._run.entered:
+        if self._run.entered or self._run.final_status:
             raise RuntimeError("a Recorder is entered once: make a new one for each run")
         try:
             self._services.start()
+            self._run.begin()
+            self._loop.start(weights_are_loaded=True)
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
-        self._run.begin()
-        self._conductor.stop_if_complete()
         return self
 
     def __exit__(
@@ -106,26 +115,29 @@ class Recorder:
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
-    ) -> None:
+    ) -> bool:
+        """Swallows only the unwinding of the loop's own evaluation, which is an orderly end."""
         if self._services.is_forked:
-            return
+            return False
+        was_cut, linger = kind is CutShort, not isinstance(error, KeyboardInterrupt)
         try:
-            if error is None:
-                self._passes.finish()
-                self._conductor.finish()
+            if error is None or was_cut:
+                self._loop.finish(was_cut=was_cut)
             else:
-                self._conductor.abandon(error)
+                self._dispatcher.abandon(error)
         except BaseException as failure:
-            error = failure
-            self._conductor.abandon(failure)
+            linger = not isinstance(failure, KeyboardInterrupt)
+            self._dispatcher.abandon(failure)
             raise
         finally:
-            self._services.stop(linger=not isinstance(error, KeyboardInterrupt))
+            self._dispatcher.release()
+            self._services.stop(linger=linger)
+        return was_cut
 
     def epochs(self) -> Iterator[int]:
         """Yields epoch numbers until the plan is met, a stop is due or a pass yields nothing."""
-        self._passes.check_may_begin("epochs()")
-        return self._passes.epochs()
+        self._loop.check_may_begin("epochs()")
+        return self._loop.epochs()
 
     def batches(self, iterable: Iterable[T], *, skip: bool = True) -> Iterator[T]:
         """One pass over the data, which ends early once the run is over.
@@ -133,17 +145,17 @@ class Recorder:
         After a resume it skips the batches that were done, unless `skip` is false or the loader
         has a state of its own. Inside an evaluation it counts nothing.
         """
-        if self._conductor.evaluator.active:
-            return self._conductor.evaluator.batches(iterable)
-        self._passes.check_may_begin("batches()")
-        return self._passes.batches(iterable, skip=skip)
+        if self._dispatcher.evaluator.current:
+            return self._dispatcher.evaluator.batches(iterable)
+        self._loop.check_may_begin("batches()")
+        return self._loop.batches(iterable, skip=skip)
 
     def step(self, /, *, samples: Any = None, tokens: Any = None, **scalars: Any) -> Due:
         """Call it once per optimizer step, after the scheduler: a save may happen inside it."""
         # The fast path: it stores a few numbers and compares them with the alarm, nothing more.
         clock, timeline, position, alarm, latest, rows = self._at_hand
         if timeline.pause:
-            self._conductor.before_step()
+            self._loop.before_step()
         for name in scalars:
             if type(scalars[name]) is float and name in latest:
                 latest[name] = scalars[name]
@@ -157,27 +169,27 @@ class Recorder:
         now = clock()
         rows += now - timeline.step_began, samples, tokens
         timeline.step_began = now
+        timeline.data_seconds_at_step = timeline.data_seconds
         position.batches_at_step = position.batches
         position.step = step = position.step + 1
         if now < alarm.time and step < alarm.step and not alarm.rung:
             return NOTHING_DUE
-        return self._conductor.after_step(now)
+        return self._loop.after_step(now)
 
     def record(self, /, **scalars: Any) -> None:
         """Notes scalars outside a step. Any string is a name: `record(**{"val/loss": x})`."""
-        if not self._conductor.evaluator.was_cut:
-            for name, value in scalars.items():
-                self._run.scalars.put(name, value)
+        for name, value in scalars.items():
+            self._run.scalars.put(name, value)
 
     def saving(self) -> AbstractContextManager[Saving]:
         """Wraps a save that the loop does itself. Set `path` or `future` on what it yields."""
         self._run.check_live("saving()")
-        return self._conductor.saver.saving()
+        return self._dispatcher.saver.saving()
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Wraps an evaluation that the loop does itself."""
         self._run.check_live("evaluating()")
-        return self._conductor.evaluator.evaluating()
+        return self._dispatcher.evaluator.evaluating(may_cut="save" in self._run.callbacks)
 
     def request_checkpoint(self) -> None:
         """Asks for a save at the next step. Like the other requests, it is safe from any thread."""
@@ -197,19 +209,18 @@ class Recorder:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain, versioned data to store inside a checkpoint."""
-        return resume.dump(self._run)
+        return resume.dump(self._run, self._dispatcher).dump()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Carries on from a checkpoint. Raises ValueError if the state is damaged or newer."""
-        resume.load(self._run, state)
-        self._services.resumed()
+        resume.load(self._run, self._dispatcher, read_state(state))
         if self._run.entered:
-            self._conductor.stop_if_complete()
+            self._loop.start(weights_are_loaded=False)
 
     @property
     def due(self) -> Due:
         """What is left for the loop to do. It also changes at the end of an epoch."""
-        return self._conductor.due
+        return self._run.control.due
 
     @property
     def url(self) -> str | None:
@@ -222,4 +233,4 @@ class Recorder:
     @property
     def exit_code(self) -> int:
         """75 ("run me again") after a time limit or a signal, 1 after an error or stall, else 0."""
-        return exit_code(self._run.stop_reason)
+        return exit_code(self._run.control.reason_on_leaving())

@@ -246,7 +246,7 @@ def test_an_endless_loop_of_passes_does_not_spin(recorder, monkeypatch):
             for _ in rec.batches(range(3)):
                 rec.step()
 
-    monkeypatch.setattr("trainmon.loop.passes._MAX_PASSES_AFTER_THE_END", 100)
+    monkeypatch.setattr("trainmon.loop.plain._MAX_PASSES_AFTER_THE_END", 100)
     with pytest.raises(RuntimeError, match=r"rec\.due\.stop"), recorder(total_steps=5) as rec:
         script()
 

@@ -155,7 +155,7 @@ def test_a_state_of_format_version_1_opens_whole(recorder):
     rec.load_state_dict(VERSION_1)
     status, again = rec.status(), rec.state_dict()
     assert (status.step, status.epoch, status.total_steps, status.tokens) == (250, 2, 400, 256_000)
-    for key in VERSION_1.keys() - {"history"}:
+    for key in VERSION_1.keys() - {"history", "format_version"}:
         assert again[key] == VERSION_1[key]
     assert fit(rec, range(100))[0] == (2, 50)
 
@@ -165,7 +165,8 @@ def test_a_state_of_format_version_1_opens_whole(recorder):
     [
         (None, "not a trainmon state"),
         ({"model": {}, "recorder": VERSION_1}, "not a trainmon state"),
-        (VERSION_1 | {"format_version": 2}, "newer trainmon"),
+        (VERSION_1 | {"format_version": 3}, "newer trainmon"),
+        (VERSION_1 | {"format_version": 2}, "damaged at history.step"),
         (VERSION_1 | {"run_id": "../../etc"}, "damaged at run_id"),
         (VERSION_1 | {"place": VERSION_1["place"] | {"step": -1}}, "damaged at place.step"),
         (VERSION_1 | {"history": {}}, "damaged at history"),

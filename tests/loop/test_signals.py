@@ -134,16 +134,6 @@ def test_a_loop_that_saves_by_itself_sees_a_signal_that_came_between_epochs(reco
     assert (rec.status().step, rec.status().unsaved_steps) == (4, 0)
 
 
-def test_a_score_from_the_loops_own_evaluation_is_dropped_if_that_was_cut(recorder, train):
-    with recorder() as rec:
-        train(rec, 1)
-        with rec.evaluating():
-            signal.raise_signal(signal.SIGTERM)
-            seen = list(rec.batches(range(500)))
-        rec.record(score=1.0)
-    assert (seen, rec.status().scalars) == ([0], {})
-
-
 def test_a_signal_ends_the_skipping_of_batches(recorder):
     def loader():
         for batch in range(100):

@@ -9,8 +9,7 @@ No rank can be past the decided step, because each was held at a fence no later 
 needs only the listening threads, so a loop held at a fence never waits for another rank's loop.
 """
 
-from trainmon.core.wishes import Wish as Intent
-from trainmon.core.wishes import Wishes as Intents
+from trainmon.core.intents import Intent, Intents
 
 # For a step's end, this is how stale an intent may grow before its rank waits for the bell.
 MAX_LAG_SECONDS = 1.0

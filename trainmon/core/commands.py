@@ -88,7 +88,7 @@ COMMANDS = {
     ),
     "stop": Command(
         "Save and end the run at the next step.",
-        lambda stop: frozenset({"stop:requested", *(["save:final"] if stop["save"] else [])}),
+        lambda stop: frozenset({"stop:requested" if stop["save"] else "stop:unsaved"}),
         Stop,
         done="stopped",
     ),

@@ -3,8 +3,17 @@
 import copy
 import math
 from dataclasses import dataclass
+from fractions import Fraction
+from typing import Literal
 
-from trainmon.core.state import Place
+from trainmon.core.state import Extras, Place
+
+Stage = Literal[
+    "open",  # more batches may come
+    "last_batch",  # the loop has it, by a length that can be trusted
+    "drained",  # the pass has ended, and a save by the loop stands for the whole epoch
+    "unfinished",  # the pass has ended, but work has followed it, and more of the body may
+]
 
 
 @dataclass(slots=True)
@@ -17,10 +26,11 @@ class Position:
     epoch: int = 0
     batches: int = 0  # handed to the loop in this epoch, or skipped on a resume
     batches_at_step: int = 0
-    pass_ended: bool = False  # so the epoch is over, but for the rest of the loop's body
+    stage: Stage = "open"
     declared_batches: int | None = None
     observed_batches: int | None = None
     accumulation: int | None = None  # batches in a step, where a framework says so
+    batch_size: int | None = None
     world_size: int = 1
     _anchor_step: int = 0
     _anchor_batches: int = 0
@@ -38,6 +48,35 @@ class Position:
         """`len()` is only a hint, until a whole pass has been seen."""
         return self.observed_batches or self.declared_batches
 
+    @property
+    def closes_epoch(self) -> bool:
+        """Whether the epoch's end comes before any step on further batches."""
+        return self.is_drained or (self.stage == "last_batch" and self.is_between_steps)
+
+    @property
+    def is_drained(self) -> bool:
+        return self.stage in ("drained", "unfinished")
+
+    @property
+    def is_between_steps(self) -> bool:
+        return self.batches == self.batches_at_step
+
+    @property
+    def stored_epoch(self) -> int:
+        return self.epoch + (self.stage == "drained")
+
+    def begin_pass(self, declared: int | None, batch_size: int | None, world_size: int) -> None:
+        self.declared_batches, self.batch_size, self.world_size = declared, batch_size, world_size
+        self.stage = "open"
+
+    def forget_pass(self, before: "Position") -> None:
+        """It was no training, and must not count as an epoch or a part of one."""
+        self.begin_pass(before.declared_batches, before.batch_size, before.world_size)
+        self.batches, self.stage = before.batches, before.stage
+
+    def reopen_body(self) -> None:
+        self.stage = "unfinished" if self.is_drained else self.stage
+
     def finish_epoch(self) -> None:
         if self.step > self._anchor_step and not self._anchor_batches:
             self._measured_epochs += 1
@@ -45,7 +84,7 @@ class Position:
         self.epoch += 1
         self.batches = self.batches_at_step = self._anchor_batches = 0
         self._anchor_step = self.step
-        self.pass_ended = False
+        self.stage = "open"
 
     def steps_per_epoch(self) -> float | None:
         if self._measured_epochs:
@@ -61,17 +100,28 @@ class Position:
         plans = (self.total_steps, self._steps_in_planned_epochs())
         return min((plan for plan in plans if plan is not None), default=None)
 
-    def adapt(self, declared_batches: int | None, world_size: int) -> None:
-        """Fits a resumed position to the loader and the ranks that it finds."""
-        old, new = self.declared_batches, declared_batches
-        scale = new / old if old and new else self.world_size / world_size
-        if scale != 1:
-            if world_size != self.world_size:
-                self.batches = self.batches_at_step = int(self.batches * scale)
-            self.distrust_epoch()
-            self._measured_epochs = self._measured_steps = 0
-            self.observed_batches = None
-        self.world_size = world_size
+    def adapt(self, declared: int | None, batch_size: int | None, world_size: int) -> bool:
+        """Moves a resumed position to the same sample of the loader and the ranks that it finds.
+
+        Returns whether that is sure to be exact.
+        """
+        scale, old = Fraction(self.world_size, world_size), self.declared_batches
+        if self.batch_size and batch_size:
+            scale *= Fraction(self.batch_size, batch_size)
+        is_explained = True
+        if old and declared and abs(old * scale - declared) >= max(Fraction(1), scale):
+            # The data has changed, unless the ranks have or the old batch size is unknown.
+            is_explained = old == declared
+            if scale != 1 or (batch_size and not self.batch_size):
+                scale = Fraction(declared, old)
+        if scale == 1 and is_explained:
+            return True
+        batches = self.batches * scale
+        self.batches = self.batches_at_step = int(batches)
+        self.distrust_epoch()
+        self._measured_epochs = self._measured_steps = 0
+        self.observed_batches = None
+        return not batches or (is_explained and batches.denominator == 1)
 
     def distrust_epoch(self) -> None:
         """The epoch under way will not show how many steps an epoch has."""
@@ -80,7 +130,7 @@ class Position:
     def place(self) -> Place:
         """Where a resume would carry on."""
         at = copy.copy(self)
-        if at.pass_ended:
+        if at.stage == "drained":
             at.finish_epoch()
         return Place(
             step=at.step,
@@ -95,7 +145,14 @@ class Position:
             world_size=at.world_size,
         )
 
-    def move_to(self, place: Place) -> None:
+    @property
+    def pass_is_over(self) -> bool:
+        """Whether a resume has no batch left in the stored epoch, but the rest of its body."""
+        return self.stage in ("last_batch", "unfinished") and self.is_between_steps
+
+    def move_to(self, place: Place, extras: Extras) -> None:
+        self.stage = "unfinished" if extras.pass_is_over else "open"
+        self.batch_size = extras.batch_size
         self.step, self.epoch = place.step, place.epoch
         self.batches = self.batches_at_step = place.batches
         self._anchor_step, self._anchor_batches = place.anchor_step, place.anchor_batches
@@ -104,8 +161,9 @@ class Position:
         self._measured_epochs, self._measured_steps = place.measured_epochs, place.measured_steps
         self.world_size = place.world_size
 
-    def follow(self, epoch: int, batches: int) -> None:
+    def follow(self, epoch: int, batches: int, accumulation: int | None) -> None:
         """Goes where a framework has resumed, which need not be where the checkpoint was."""
+        self.accumulation = accumulation
         if (epoch, batches) != (self.epoch, self.batches):
             self.epoch, self._anchor_step = epoch, self.step
             self.batches = self.batches_at_step = self._anchor_batches = batches
@@ -128,5 +186,5 @@ class Position:
         done = (
             self.step - self._anchor_step + self._anchor_batches / (self._batches_per_step() or 1)
         )
-        left_in_epoch = 0 if self.pass_ended else max(0.0, per_epoch - done)
+        left_in_epoch = 0 if self.stage == "drained" else max(0.0, per_epoch - done)
         return self.step + round(left_in_epoch + (self.total_epochs - self.epoch - 1) * per_epoch)

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from trainmon.core.commands import COMMANDS
 
-State = Literal["pending", "running", "done", "failed"]
+Stage = Literal["pending", "running", "done", "failed"]
 
 MAX_OPEN = 1000
 MAX_REMEMBERED = 2 * MAX_OPEN
@@ -30,7 +30,7 @@ class Request:
 
     id: str
     action: Annotated[str, Field(json_schema_extra=lambda s: s.update(enum=[*COMMANDS]))]
-    state: State = "pending"
+    state: Stage = "pending"
     step: int | None = None
     path: str | None = None
     error: str | None = None
@@ -107,7 +107,7 @@ class Requests:
         return {key: value for wanted in started for key, value in wanted.parameters.items()}
 
     def finish(self, ids: list[str], *, path: str | None = None, error: str | None = None) -> None:
-        state: State = "failed" if error else "done"
+        state: Stage = "failed" if error else "done"
         with self._lock:
             for id_ in ids:
                 self._pending.pop(id_, None)

@@ -1,9 +1,10 @@
-"""When each of save, evaluate and log is due."""
+"""When each of save, evaluate and log is due, and by when the run has to be over."""
 
 import math
 
+from trainmon.core.deadline import Deadline
+from trainmon.core.intents import Intents
 from trainmon.core.intervals import Every
-from trainmon.core.wishes import Wish
 
 AUTO_FIRST_SECONDS = 300.0
 AUTO_BOUNDS_SECONDS = (60.0, 7200.0)
@@ -14,7 +15,7 @@ class Cadence:
 
     def __init__(self, every: Every) -> None:
         self.every = every
-        self.of_host = Every()  # a framework's own steps and epochs: foreseen, but never fired
+        self.of_framework = Every()  # its own steps and epochs: foreseen, but never fired
         self.auto_seconds = AUTO_FIRST_SECONDS
         self.restarted = 0.0  # whenever the action ends, whatever caused it
 
@@ -29,21 +30,12 @@ class Cadence:
     def due_at(self) -> float:
         return self.restarted + self.seconds
 
-    def due_at_step(self, step: int) -> bool:
-        return any(step % count == 0 for count in self.every.steps)
-
-    def due_after_epochs(self, epochs: int) -> bool:
-        return any(epochs % count == 0 for count in self.every.epochs)
-
-    def next_step(self, step: int) -> float:
-        return min(((step // count + 1) * count for count in self.every.steps), default=math.inf)
-
     def resolved(self) -> Every:
         """All that is to be expected, with "auto" turned into seconds."""
         return Every(
             self.seconds if self.seconds < math.inf else None,
-            self.every.steps + self.of_host.steps,
-            self.every.epochs + self.of_host.epochs,
+            self.every.steps + self.of_framework.steps,
+            self.every.epochs + self.of_framework.epochs,
         )
 
     def due_in(self, now: float) -> float | None:
@@ -62,23 +54,35 @@ class Cadence:
 
 
 class Schedule:
-    def __init__(self, save_every: Every, eval_every: Every, log_every: Every) -> None:
-        self.save, self.evaluate, self.log = map(Cadence, (save_every, eval_every, log_every))
-        self.by_setting = {
-            "save_every": self.save,
-            "eval_every": self.evaluate,
-            "log_every": self.log,
-        }
+    def __init__(self, save: Every, evaluate: Every, log: Every, mtbf_seconds: float) -> None:
+        self.save, self.evaluate, self.log = cadences = [*map(Cadence, (save, evaluate, log))]
+        self.by_kind = dict(zip(("save", "evaluate", "log"), cadences, strict=True))
+        self.by_setting = dict(
+            zip(("save_every", "eval_every", "log_every"), cadences, strict=True)
+        )
+        self.deadline: Deadline | None = None
+        self._mtbf_seconds = mtbf_seconds
 
-    def by_wish(self, save: Wish) -> dict[Wish, Cadence]:
-        return {"log": self.log, "evaluate": self.evaluate, save: self.save}
+    def at_step(self, step: int) -> Intents:
+        due = (
+            kind for kind, c in self.by_kind.items() if any(step % n == 0 for n in c.every.steps)
+        )
+        return {f"{kind}:steps" for kind in due}
+
+    def after_epochs(self, epochs: int) -> Intents:
+        due = (k for k, c in self.by_kind.items() if any(epochs % n == 0 for n in c.every.epochs))
+        return {f"{kind}:epoch" for kind in due}
+
+    def next_step(self, step: int) -> float:
+        counts = (count for cadence in self.by_kind.values() for count in cadence.every.steps)
+        return min(((step // count + 1) * count for count in counts), default=math.inf)
 
     def restart(self, now: float) -> None:
-        for cadence in self.by_setting.values():
+        for cadence in self.by_kind.values():
             cadence.restarted = now
 
-
-def least_loss_interval(save_seconds: float, seconds_between_failures: float) -> float:
-    """Young and Daly's interval, which balances time spent saving against work done twice."""
-    shortest, longest = AUTO_BOUNDS_SECONDS
-    return min(longest, max(shortest, math.sqrt(2 * save_seconds * seconds_between_failures)))
+    def tune_saves(self, save_seconds: float) -> None:
+        """Young and Daly's interval, which balances time spent saving against work done twice."""
+        shortest, longest = AUTO_BOUNDS_SECONDS
+        best = math.sqrt(2 * save_seconds * self._mtbf_seconds)
+        self.save.auto_seconds = min(longest, max(shortest, best))

@@ -1,15 +1,16 @@
 """What `state_dict()` holds, and how a stored one is checked.
 
-Every key is always present, because torch.distributed.checkpoint loads only the keys that a fresh
-recorder's state has.
+The keys can never change: torch.distributed.checkpoint loads only those that a fresh recorder's
+state has, and fails on one that a checkpoint lacks. So all that came after version 1 travels as
+JSON text in `history.step`, whose number only repeated `place.step`.
 """
 
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Count = Annotated[int, Field(ge=0, le=10**18)]
 Amount = Annotated[float, Field(ge=0, le=1e18)]
@@ -34,7 +35,7 @@ class Place(Stored):
     world_size: Annotated[int, Field(ge=1, le=10**9)]
 
 
-class History(Stored):
+class Lifetime(Stored):
     """The run's life up to one moment. The run directory keeps a later one than the checkpoint."""
 
     step: Count
@@ -45,12 +46,12 @@ class History(Stored):
     elapsed_seconds: Amount  # downtime included
     productive_seconds: Amount
 
-    def restarted(self, last_seen: "History | None", started_timestamp: float) -> "History":
+    def restarted(self, last_seen: "Lifetime | None", started_timestamp: float) -> "Lifetime":
         """The past of a process that resumes from this checkpoint."""
         if last_seen is None or last_seen.elapsed_seconds < self.elapsed_seconds:
             last_seen = self
         downtime = max(0.0, started_timestamp - last_seen.timestamp_seconds)
-        return History.model_construct(
+        return Lifetime.model_construct(
             step=self.step,
             timestamp_seconds=started_timestamp,
             restarts=last_seen.restarts + 1,
@@ -61,7 +62,21 @@ class History(Stored):
         )
 
 
-NO_HISTORY = History(**dict.fromkeys(History.model_fields, 0))
+NO_PAST = Lifetime(**dict.fromkeys(Lifetime.model_fields, 0))
+
+
+class Owed(Stored):
+    evaluations: list[str] = []  # the intents of those that fell due and did not run
+    is_evaluated: bool = False  # so an epoch's end at this step does not evaluate again
+
+
+class Extras(Stored):
+    """A new field needs only a default."""
+
+    pass_is_over: bool = False  # the epoch's batches are all trained on, but its body is not done
+    batch_size: Annotated[int, Field(ge=1, le=10**18)] | None = None
+    owed: Owed = Owed()
+    extensions: dict[str, Any] = {}
 
 
 class State(Stored):
@@ -72,8 +87,14 @@ class State(Stored):
     tokens: Count | None
     save_seconds: Amount | None  # from the start of a save until it is complete
     save_blocked_seconds: Amount | None  # the part of that in which training waits
-    history: History
+    history: Lifetime
     forecast: dict[str, Any]
+    extras: Extras = Field(default=Extras(), exclude=True)
+
+    def dump(self) -> dict[str, Any]:
+        data = self.model_dump()
+        data["history"]["step"] = self.extras.model_dump_json()
+        return data
 
 
 def read_state(data: object) -> State:
@@ -90,8 +111,35 @@ def read_state(data: object) -> State:
             f"this one reads up to version {FORMAT_VERSION}. Upgrade trainmon"
         )
     try:
-        return State.model_validate(dict(data))
+        return _from_version_1(data) if version == 1 else _from_version_2(data)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         raise ValueError(f"the trainmon state is damaged at {where}: {first['msg']}") from None
+
+
+def _from_version_1(data: Mapping[str, Any]) -> State:
+    state = State.model_validate(dict(data))
+    place = state.place
+    match state.forecast:
+        case {"evaluate": {"steps": [*_, last]}}:
+            is_evaluated = last == place.step
+        case _:
+            is_evaluated = False
+    pass_is_over = place.batches == place.observed_batches == place.declared_batches
+    extras = Extras(pass_is_over=pass_is_over, owed=Owed(is_evaluated=is_evaluated))
+    return state.model_copy(update={"extras": extras})
+
+
+class _Version2Lifetime(Lifetime):
+    step: Json[Extras]  # type: ignore[assignment]
+
+
+class _Version2(State):
+    history: _Version2Lifetime
+
+
+def _from_version_2(data: Mapping[str, Any]) -> State:
+    state = _Version2.model_validate(dict(data))
+    history = Lifetime(**{**dict(state.history), "step": state.place.step})
+    return State(**{**dict(state), "history": history, "extras": state.history.step})

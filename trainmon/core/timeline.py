@@ -7,14 +7,14 @@ class Timeline:
     """The loop is either training (waiting for data, or computing) or in a pause.
 
     Pauses and data waits are measured. Computing is the rest, so the phases add up by construction.
-    The fast path writes `step_began`, `fetch_began` and `data_seconds` with no lock.
+    The fast path writes `step_began`, `fetch_began` and the data's seconds with no lock.
     """
 
     def __init__(self, origin: float) -> None:
         self.origin = origin
         self.step_began = origin  # moved on by each pause, so that a step's time leaves it out
         self.fetch_began: float | None = None
-        self.data_seconds = 0.0
+        self.data_seconds = self.data_seconds_at_step = 0.0
         self.pause: Phase | None = "startup"
         # Set-up inside the `with` is start-up if batches() comes next, and a step if step() does.
         self.undecided = True

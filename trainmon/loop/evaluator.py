@@ -1,133 +1,128 @@
-"""Sees each evaluation through, and cuts it short when the run has to save and go."""
+"""Carries out an evaluation, and unwinds it when the run has to save and go."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import TypeVar
 
-from trainmon.core.intervals import format_duration
+from trainmon.core.events import Evaluated, EvaluationCut, cause_of
+from trainmon.core.intents import URGENT, Intents
 from trainmon.loop.run import Run
-from trainmon.runtime.distributed.peers import BatchLimit
+from trainmon.runtime.distributed.peers import RanksLostError
+from trainmon.runtime.isolation import modes_kept, random_state_kept
 
-logger = logging.getLogger("trainmon")
 T = TypeVar("T")
 
-_IGNORED = (
-    "nothing was evaluated: the Recorder has no `evaluate` callback, and the loop did not answer "
-    "Due.evaluate with `with rec.evaluating():`"
-)
+
+class CutShort(BaseException):
+    """Unwinds an evaluation, so that no code takes a part of a pass for the whole."""
+
+
+@dataclass
+class _Evaluation:
+    is_planned: bool
+    quorum: int | None  # it can be cut once this many ranks are in a pass; with None, never
+    random_state: ExitStack
+    scores: Mapping[str, float] = field(default_factory=dict)
 
 
 class Evaluator:
-    def __init__(
-        self, run: Run, callback: Callable[[int], object] | None, in_a_hurry: Callable[[], bool]
-    ) -> None:
-        self._run, self._callback, self._in_a_hurry = run, callback, in_a_hurry
-        self._offered: list[str] | None = None  # the requests behind Due.evaluate
-        self._limits: list[BatchLimit] | None = None  # while evaluating: one for each pass
-        self._begun = 0
-        self._cut_step: int | None = None
-        self.evaluated_step: int | None = None
-        self.impossible: str | None = None  # why a framework has nothing to evaluate
+    def __init__(self, run: Run, callback: Callable[[int], object] | None) -> None:
+        self._run, self.callback = run, callback
+        self.current: _Evaluation | None = None
+        self._passes = 0, 0  # a step, and how many passes have begun at it
 
-    @property
-    def has_callback(self) -> bool:
-        return self._callback is not None
-
-    @property
-    def offered(self) -> bool:
-        return self._offered is not None
-
-    @property
-    def active(self) -> bool:
-        return self._limits is not None
-
-    @property
-    def was_cut(self) -> bool:
-        """Also just after it, where a loop may go on to record its score."""
-        if self._limits is None:
-            return self._cut_step == self._run.position.step
-        return any(limit.was_cut() for limit in self._limits)
-
-    def evaluate(self) -> None:
-        run = self._run
-        if self.impossible:
-            run.warn(self.impossible, once="impossible evaluation")
-            self.skip(self.impossible)
-            return
-        self._offered = self._take_requests()
-        run.schedule.evaluate.restarted = run.clock()
-        if self._callback:
-            with self.evaluating():
-                scores = self._callback(run.position.step)
-                if not self.was_cut:
-                    self._publish(scores)
-
-    def skip(self, reason: str) -> None:
-        """Fails the requests for an evaluation that will not take place."""
-        run = self._run
-        run.requests.finish(self._take_requests(), error=reason)
-        run.schedule.evaluate.restarted = run.clock()
-
-    def withdraw_offer(self, *, warn: bool) -> None:
-        requests, self._offered = self._offered, None
-        if requests is not None:
-            self._run.requests.finish(requests, error=_IGNORED)
-            if warn:
-                self._run.warn(_IGNORED, once="ignored evaluation")
+    def evaluate(self, *, optional: bool) -> None:
+        """By the callback, which the ranks leave together."""
+        try:
+            with (
+                self._timed(frozenset(), quorum=1) as evaluation,
+                nullcontext() if evaluation.is_planned else modes_kept(),
+            ):
+                evaluation.scores = self._publish(self._call(optional))
+        except CutShort:
+            pass
+        except Exception as error:
+            if not optional or isinstance(error, RanksLostError):
+                raise
+            self._run.warn(
+                f"a requested evaluation failed, and training goes on: {cause_of(error)}"
+            )
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        if self.active:  # inside the evaluate callback
+    def evaluating(self, intents: Intents = frozenset(), *, may_cut: bool) -> Iterator[None]:
+        """By the loop. A rank that is in no pass could not be unwound, so it takes all of them."""
+        quorum = self._run.peers.size if may_cut else None
+        with nullcontext() if self.current else self._timed(intents, quorum):
             yield
-            return
-        run, step = self._run, self._run.position.step
-        requests = self._take_requests()
-        self._limits, self.evaluated_step = [], step
-        self._begun += 1
-        try:
-            with run.pausing("evaluate") as pause:
-                yield
-                was_cut = self.was_cut
-                run.read_tensors(wait=True)
-        except BaseException as error:
-            run.requests.finish(requests, error=f"{type(error).__name__}: {error}")
-            raise
-        finally:
-            self._limits = None
-            run.schedule.evaluate.restarted = run.clock()
-            run.alarm.ring()
-        if was_cut:
-            self._cut_step = step
-            run.note("evaluate", "Cut an evaluation short, to save in time")
-            logger.info("cut the evaluation at step %d short, to save in time", step)
-            run.requests.finish(requests, error="cut short, to save in time")
-            return
-        with run.lock:
-            run.evaluations += 1
-            run.last_evaluation_seconds = pause.seconds
-            run.forecast.add_pause("evaluate", pause.seconds, step)
-        run.note("evaluate", f"Evaluated step {step} in {format_duration(pause.seconds)}")
-        run.requests.finish(requests)
 
     def batches(self, iterable: Iterable[T]) -> Iterator[T]:
-        """A pass within the evaluation. It yields at least one batch, so a mean can be taken."""
-        assert self._limits is not None
-        run = self._run
-        limit = run.ranks.batch_limit(f"{self._begun}/{len(self._limits)}")
-        self._limits.append(limit)
+        """A pass within the evaluation: whole on every rank, or CutShort on every rank."""
+        assert self.current
+        run, evaluation, step = self._run, self.current, self._run.position.step
+        self._passes = step, self._passes[1] + 1 if self._passes[0] == step else 1
+        limit = run.peers.batch_limit(str(self._passes), evaluation.quorum or 1)
+        evaluation.random_state.enter_context(random_state_kept(iterable))
         for done, batch in enumerate(iterable):
-            if not limit.allows(done, hurry=done > 0 and self._in_a_hurry()):
-                return
+            hurry = run.control.is_urgent(run.clock()) or bool(run.peers.upcoming() & URGENT)
+            if hurry and not evaluation.quorum:
+                run.warn(
+                    "finishing the evaluation before the last save, which only the loop can make. "
+                    "With a `save` callback, a signal or the deadline cuts an evaluation short",
+                    "uncut",
+                )
+            elif not limit.allows(done, hurry=hurry):
+                raise CutShort
             run.timeline.marked = run.clock()
             yield batch
+        if not limit.finish():
+            raise CutShort
 
-    def _take_requests(self) -> list[str]:
-        """Those behind the standing offer, which ends here, and those that have come since."""
-        offered, self._offered = self._offered or [], None
-        return offered + self._run.requests.start("evaluate:request", self._run.position.step)
+    @contextmanager
+    def _timed(self, intents: Intents, quorum: int | None) -> Iterator[_Evaluation]:
+        run, step = self._run, self._run.position.step
+        with run.controlling() as control:
+            is_planned = control.begin_evaluation(intents)
+        self.current = evaluation = _Evaluation(is_planned, quorum, random_state_kept())
+        outcome: Evaluated | EvaluationCut | str
+        try:
+            with run.pausing("evaluate") as pause:
+                yield evaluation
+                run.read_tensors(wait=True)
+            outcome = Evaluated(step, pause.seconds, evaluation.scores)
+            with run.lock:
+                run.forecast.add_pause("evaluate", pause.seconds, step)
+        except BaseException as error:
+            outcome = EvaluationCut(step) if isinstance(error, CutShort) else cause_of(error)
+            raise
+        finally:
+            self.current = None
+            # Or the weights would depend on when a timer fired, or a request or a signal came.
+            if not is_planned or isinstance(outcome, EvaluationCut):
+                evaluation.random_state.close()
+            with run.controlling() as control:
+                control.record_evaluation(outcome, run.clock())
 
-    def _publish(self, scores: object) -> None:
+    def _call(self, optional: bool) -> object:
+        assert self.callback
+
+        def meet(*own: str) -> Intents:
+            return self._run.peers.union("end an evaluation", set(own))
+
+        try:
+            scores = self.callback(self._run.position.step)
+        except CutShort:
+            meet("cut")
+            raise
+        except Exception as error:
+            if optional and "cut" in meet("failed"):
+                raise CutShort from error
+            raise
+        if others := meet():
+            raise CutShort if "cut" in others else RuntimeError("it failed on another rank")
+        return scores
+
+    def _publish(self, scores: object) -> dict[str, float]:
         """An odd score is not worth the evaluation, nor the save that comes after it."""
         run = self._run
         if not isinstance(scores, Mapping):
@@ -135,12 +130,11 @@ class Evaluator:
                 run.warn(
                     f"ignoring the {type(scores).__name__} that `evaluate` returned: to publish "
                     "scores, return a mapping such as {'eval_loss': 0.3}",
-                    once="scores",
+                    "scores",
                 )
-            return
+            return {}
         for name, value in scores.items():
             run.scalars.put(str(name), value)
         run.read_tensors(wait=True)
         numbers = run.scalars.numbers()
-        shown = (f"{name!s} {numbers[str(name)]:.4g}" for name in scores if str(name) in numbers)
-        logger.info("evaluated step %d: %s", run.position.step, ", ".join(shown))
+        return {name: numbers[name] for name in map(str, scores) if name in numbers}

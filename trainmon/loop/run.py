@@ -1,39 +1,35 @@
 """All that is known about one run. The training thread writes it, and any thread may read it."""
 
-import logging
 import math
 import socket
 import threading
 import time
 import uuid
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from trainmon.core.control import Control
 from trainmon.core.deadline import Deadline
 from trainmon.core.eta import Forecast
+from trainmon.core.intents import Kind
 from trainmon.core.position import Position
 from trainmon.core.requests import Requests
-from trainmon.core.saves import Saves
-from trainmon.core.schedule import Schedule, least_loss_interval
+from trainmon.core.schedule import Schedule
 from trainmon.core.stalls import Stall, patience_seconds
-from trainmon.core.state import NO_HISTORY, History
-from trainmon.core.status import Event, EventKind, Phase, Status, StopReason
+from trainmon.core.state import NO_PAST, Lifetime
+from trainmon.core.status import Phase, Status
 from trainmon.core.steps import Steps
 from trainmon.core.timeline import Timeline
+from trainmon.loop.outputs import Outputs
 from trainmon.loop.settings import Settings
 from trainmon.runtime import process
 from trainmon.runtime.distributed.peers import Peers
-from trainmon.runtime.once import Once
 from trainmon.runtime.signals import Signals
 from trainmon.runtime.slurm import SlurmJob
 from trainmon.runtime.values import Counts, Scalars
-
-logger = logging.getLogger("trainmon")
-
-_REMEMBERED_EVENTS = 20
 
 
 @dataclass(slots=True)
@@ -55,52 +51,55 @@ class Pause:
 
 
 class Run:
-    """`lock` guards what is not on the fast path. It is never held across I/O or user code."""
+    """`lock` guards what is not on the fast path. It is never held across I/O or user code.
 
-    def __init__(self, settings: Settings, clock: Callable[[], float], age_seconds: float) -> None:
-        self.settings, self.clock = settings, clock
+    No part refers back to the run, or to a callback, so dropping a recorder frees both at once.
+    """
+
+    def __init__(
+        self, settings: Settings, callbacks: Set[Kind], clock: Callable[[], float], age: float
+    ) -> None:
+        self.settings, self.callbacks, self.clock = settings, callbacks, clock
         self.name = settings.name or process.script_name()
         self.id = uuid.uuid4().hex
-        self.started_timestamp = time.time() - age_seconds
+        self.started_timestamp = time.time() - age
         self.lock = threading.RLock()
         self.alarm = Alarm()
         self.thread: int | None = None  # the training thread, once the run is entered
 
-        self.timeline = Timeline(origin=clock() - age_seconds)
+        self.timeline = Timeline(origin=clock() - age)
         self.position = Position(settings.total_steps, settings.total_epochs)
         self.steps = Steps(settings.window)
-        self.scalars = Scalars(once := Once(self.warn), self.alarm.ring)
-        self.sample_counts, self.token_counts = Counts("samples", once), Counts("tokens", once)
         self.forecast = Forecast()
-        self.schedule = Schedule(settings.save_every, settings.eval_every, settings.log_every)
-        self.saves = Saves()
-        self.evaluations = 0
-        self.last_evaluation_seconds: float | None = None
-        self.events: deque[Event] = deque(maxlen=_REMEMBERED_EVENTS)
+        self.outputs = Outputs(partial(getattr, self.position, "step"))
+        self.warn = warn = self.outputs.warn
+        self.scalars = Scalars(warn, self.alarm.ring)
+        self.sample_counts, self.token_counts = Counts("samples", warn), Counts("tokens", warn)
 
+        intervals = settings.save_every, settings.eval_every, settings.log_every
+        self.schedule = Schedule(*intervals, settings.mtbf)
         self.requests = Requests(self.alarm.ring)
-        self.signals = Signals(settings.signals, self.alarm.ring)
+        self.control = Control(self.position, self.steps, self.schedule, self.requests, callbacks)
+        on_signal = partial(self.control.ask, "stop:signal"), self.alarm.ring
+        self.signals = Signals(settings.signals, *on_signal)
         self.job = SlurmJob.from_environment()
-        self.ranks = Peers(frozenset)
+        self.peers = Peers(self.control.wanted)
         # Not read for each status: a system call costs a reader its turn with the GIL.
         self.host, self.host_memory_bytes = socket.gethostname(), process.resident_bytes()
         self.device: int | None = None
         self.peak_flops = settings.peak_flops
-        self.deadline: Deadline | None = None
         self.update_deadline()
 
         # What earlier processes of this run left to it.
-        self.resumed_from: History | None = None
+        self.resumed_from: Lifetime | None = None
         self.first_step = 0
-        self.past = NO_HISTORY
+        self.past = NO_PAST
         self.earlier_samples: int | None = None
         self.earlier_tokens: int | None = None
 
-        self.stop_reason: StopReason | None = None
-        self.error: str | None = None
         self.final_status: Status | None = None
         self._longest_pauses: dict[Phase, float] = {}
-        self._warned: set[str] = set()
+        self._controlling = 0
 
     @property
     def steps_here(self) -> int:
@@ -128,6 +127,21 @@ class Run:
             raise RuntimeError(f"{call} belongs inside `with trainmon.Recorder(...) as rec:`")
         if self.final_status:
             raise RuntimeError(f"{call} came after the `with` had ended: move it inside")
+
+    @contextmanager
+    def controlling(self) -> Iterator[Control]:
+        """Goes around each change to `Control`, and passes on the events that come of it."""
+        with self.lock:
+            self._controlling += 1
+            try:
+                yield self.control
+            finally:
+                self._controlling -= 1
+            events = [] if self._controlling else self.control.take_events()
+            self.outputs.post(events)
+        self.alarm.ring()
+        if events:
+            self.outputs.wait()
 
     def fold(self) -> None:
         """Digests the steps that the fast path has only noted."""
@@ -171,44 +185,45 @@ class Run:
     def learn_pause(self, phase: Phase, seconds: float) -> None:
         self._longest_pauses[phase] = max(seconds, self._longest_pauses.get(phase, 0.0))
 
-    def measure_save(self, seconds: float, blocked_seconds: float) -> None:
-        self.saves.measure(seconds, blocked_seconds)
-        self.learn_pause("save", seconds)
-        self.schedule.save.auto_seconds = least_loss_interval(
-            self.saves.blocked_seconds or 0.0, self.settings.mtbf
-        )
+    def productive_seconds(self) -> float:
+        """Spent computing steps that are finished, over the run's life."""
+        finished = self.steps.seconds - self.timeline.data_seconds_at_step
+        return self.past.productive_seconds + max(0.0, finished)
+
+    def lifetime(self) -> Lifetime:
+        with self.lock:
+            self.fold()
+            elapsed = sum(self.timeline.totals(self.clock()).values())
+            return self.past.model_copy(
+                update={
+                    "step": self.position.step,
+                    "timestamp_seconds": time.time(),
+                    "elapsed_seconds": self.past.elapsed_seconds + elapsed,
+                    "productive_seconds": self.productive_seconds(),
+                }
+            )
 
     def stall(self) -> Stall | None:
         with self.lock:
             self.fold()
             now, phase = self.clock(), self.timeline.phase
             watched = [Stall(phase, self.timeline.last_progress)]
-            if self.stop_reason and phase == "other":
+            if self.control.stop_reason and phase == "other":
                 watched.clear()  # the user's own code, after training
-            if self.saves.in_flight_since is not None:
-                watched.append(Stall("save", self.saves.in_flight_since))
+            if (since := self.control.saves.in_flight_since) is not None:
+                watched.append(Stall("save", since))
             return next((s for s in watched if now - s.since > self._patience(s.phase)), None)
 
     def update_deadline(self) -> None:
         origin, limit = self.timeline.origin, self.settings.time_limit
-        deadlines = [Deadline(origin + limit, limit)] if limit else []
+        ends = [(origin + limit, limit)] if limit else []
         if self.job and (end := self.job.end_timestamp):
             at = self.clock() + end - time.time()
-            deadlines.append(Deadline(at, max(0.0, at - origin)))
-        self.deadline = min(deadlines, default=None)
+            ends.append((at, max(0.0, at - origin)))
+        self.schedule.deadline = (
+            Deadline(*min(ends), self.settings.deadline_margin) if ends else None
+        )
         self.alarm.ring()
-
-    def note(self, kind: EventKind, text: str) -> None:
-        self.events.append(Event(kind, self.position.step, time.time(), text))
-
-    def warn(self, text: str, *, once: str | None = None) -> None:
-        """`once` names the kind of warning, where it is not to be repeated."""
-        if once in self._warned:
-            return
-        if once:
-            self._warned.add(once)
-        self.note("warning", text)
-        logger.warning("%s", text)
 
     def _patience(self, phase: Phase) -> float:
         is_step = phase in ("data", "compute")

@@ -24,12 +24,13 @@ def snapshot(run: Run) -> Status:
     with run.lock:
         run.fold()
         now, timestamp = run.clock(), time.time()
-        position, steps, saves = run.position, run.steps, run.saves
+        position, steps, saves = run.position, run.steps, run.control.saves
+        control, deadline = run.control, run.schedule.deadline
         step, planned_steps = position.step, position.planned_steps()
         phase_seconds = run.timeline.totals(now)
         elapsed = sum(phase_seconds.values())
         lifetime = run.past.elapsed_seconds + elapsed
-        productive = run.past.productive_seconds + phase_seconds["compute"]
+        productive = run.productive_seconds()
         mean = steps.mean_seconds()
         p50, p95, longest = steps.percentile_seconds(0.5, 0.95, 1)
         job = job_share(run)
@@ -42,8 +43,8 @@ def snapshot(run: Run) -> Status:
             timestamp_seconds=timestamp,
             phase=run.timeline.phase,
             stalled=run.stall() is not None,
-            stop_reason=run.stop_reason,
-            error=run.error,
+            stop_reason=control.stop_reason,
+            error=control.error,
             last_progress_timestamp_seconds=timestamp - (now - run.timeline.last_progress),
             step=step,
             total_steps=planned_steps,
@@ -65,7 +66,7 @@ def snapshot(run: Run) -> Status:
             eta_seconds=eta.seconds if eta else None,
             eta_low_seconds=eta.low_seconds if eta else None,
             eta_high_seconds=eta.high_seconds if eta else None,
-            deadline_seconds=max(0.0, run.deadline.at - now) if run.deadline else None,
+            deadline_seconds=max(0.0, deadline.at - now) if deadline else None,
             finishes_before_deadline=_finishes_in_time(run, now, eta),
             elapsed_seconds=elapsed,
             phase_seconds=FrozenDict(phase_seconds),
@@ -80,13 +81,13 @@ def snapshot(run: Run) -> Status:
             save_in_flight=saves.in_flight_since is not None,
             unsaved_steps=step - saves.step,
             unsaved_seconds=steps.seconds - saves.saved_step_seconds,
-            last_evaluation_seconds=run.last_evaluation_seconds,
+            last_evaluation_seconds=control.last_evaluation_seconds,
             restarts=run.past.restarts,
             redone_steps=run.past.redone_steps,
             downtime_seconds=run.past.downtime_seconds,
             goodput_ratio=min(1.0, productive / lifetime) if step and lifetime else None,
-            world_size=run.ranks.size,
-            ranks=run.ranks.summary,
+            world_size=run.peers.size,
+            ranks=run.peers.summary,
             host_memory_bytes=run.host_memory_bytes,
             device_allocated_bytes=allocated,
             device_reserved_bytes=reserved,
@@ -98,16 +99,16 @@ def snapshot(run: Run) -> Status:
                 step_buckets=steps.cumulative_buckets(),
                 checkpoints=FrozenDict(saves.counts),
                 checkpoint_failures=saves.failures,
-                evaluations=run.evaluations,
+                evaluations=control.evaluations,
             ),
-            events=tuple(run.events),
+            events=tuple(run.outputs.recent),
         )
 
 
 def freeze(run: Run) -> Status:
     """Ends the run: from now on, this is its status."""
     status = snapshot(run)
-    run.final_status = replace(status, phase="ended", stalled=run.stop_reason == "stalled")
+    run.final_status = replace(status, phase="ended", stalled=run.control.stop_reason == "stalled")
     return run.final_status
 
 
@@ -117,7 +118,7 @@ def report(run: Run) -> "Report":
     with run.lock:
         run.fold()
         figures = (
-            run.timeline.pause is None and run.saves.in_flight_since is None,
+            run.timeline.pause is None and run.control.saves.in_flight_since is None,
             run.steps.count,
             run.steps.percentile_seconds(0.5)[0],
             run.timeline.data_seconds,
@@ -128,7 +129,7 @@ def report(run: Run) -> "Report":
 
 def job_share(run: Run) -> Share:
     """The counts of all ranks, since this process began."""
-    own, others = _own_share(run), run.ranks.others
+    own, others = _own_share(run), run.peers.others
     return Share(
         add_known(own.samples, others.samples),
         add_known(own.tokens, others.tokens),
@@ -154,7 +155,7 @@ def _own_share(run: Run) -> Share:
 
 
 def _eta(run: Run, now: float, step: int, planned_steps: int | None) -> Eta | None:
-    if planned_steps is None or run.stop_reason == "data_exhausted":
+    if planned_steps is None or run.control.stop_reason == "data_exhausted":
         return None
     if run.position.plan_met:
         return Eta(0.0, 0.0, 0.0)
@@ -171,12 +172,12 @@ def _eta(run: Run, now: float, step: int, planned_steps: int | None) -> Eta | No
 
 
 def _finishes_in_time(run: Run, now: float, eta: Eta | None) -> bool | None:
-    if run.deadline is None or eta is None:
+    deadline, saves = run.schedule.deadline, run.control.saves
+    if deadline is None or eta is None:
         return None
     if run.position.plan_met:
         return True
-    last_save_at = run.deadline.last_save_at(run.saves, run.settings.deadline_margin)
-    return now + eta.high_seconds - (run.saves.blocked_seconds or 0.0) <= last_save_at
+    return now + eta.high_seconds - (saves.blocked_seconds or 0.0) <= deadline.last_save_at(saves)
 
 
 def _mfu(run: Run, job: Share) -> float | None:
@@ -185,5 +186,5 @@ def _mfu(run: Run, job: Share) -> float | None:
         (run.settings.flops_per_sample, job.samples_per_second),
     ):
         if flops and per_second is not None and run.peak_flops:
-            return flops * per_second / run.ranks.size / run.peak_flops
+            return flops * per_second / run.peers.size / run.peak_flops
     return None

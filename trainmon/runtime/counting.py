@@ -1,12 +1,11 @@
 """The true length of a loader whose `len()` is missing or wrong."""
 
 import copy
-import random
-import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from operator import length_hint
 
+from trainmon.runtime.isolation import random_state_kept
 from trainmon.runtime.terminal import stderr
 
 
@@ -44,21 +43,3 @@ def _stand_in(iterable: Iterable[object]) -> Iterable[object]:
         iterable = copy.copy(iterable)
         vars(iterable)["persistent_workers"] = False  # DataLoader refuses a plain assignment
     return iterable
-
-
-@contextmanager
-def random_state_kept(loader: object = None) -> Iterator[None]:
-    with ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        if numpy := sys.modules.get("numpy"):
-            restore.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
-        if torch := sys.modules.get("torch"):
-            batch_sampler = getattr(loader, "batch_sampler", None)
-            samplers = [getattr(holder, "sampler", None) for holder in (loader, batch_sampler)]
-            owned = [getattr(h, "generator", None) for h in (loader, batch_sampler, *samplers)]
-            for generator in (torch.default_generator, *owned):
-                if isinstance(generator, torch.Generator):
-                    restore.callback(generator.set_state, generator.get_state())
-            if torch.cuda.is_initialized():
-                restore.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state())
-        yield

@@ -14,6 +14,12 @@ def declared_length(loader: Any) -> int | None:
         return None
 
 
+def declared_batch_size(loader: object) -> int | None:
+    holders = (loader, getattr(loader, "batch_sampler", None))
+    sizes = (getattr(holder, "batch_size", None) for holder in holders)
+    return next((size for size in sizes if type(size) is int and size > 0), None)
+
+
 def batch_size(batch: Any) -> int | None:
     """The length of the first tensor or array in it."""
     if isinstance(batch, Mapping | list | tuple):
@@ -33,6 +39,12 @@ def is_map_style(loader: object) -> bool:
 def keeps_own_place(loader: object) -> bool:
     # Accelerate's loaders borrow the method from the one they wrap, only if that has a state.
     return hasattr(getattr(loader, "base_dataloader", loader), "load_state_dict")
+
+
+def is_unrestored(loader: object) -> bool:
+    """Whether it is torchdata's StatefulDataLoader, and has neither been loaded nor begun."""
+    loader = getattr(loader, "base_dataloader", loader)
+    return all(getattr(loader, name, True) is None for name in ("next_iter_state", "_iterator"))
 
 
 def shuffles_afresh(loader: object) -> bool:

@@ -17,7 +17,7 @@ _listening: list["Signals"] = []
 
 
 class Signals:
-    def __init__(self, numbers: Collection[signal.Signals], on_signal: Callable[[], None]) -> None:
+    def __init__(self, numbers: Collection[signal.Signals], *on_signal: Callable[[], None]) -> None:
         self.received: signal.Signals | None = None
         self._numbers, self._on_signal = numbers, on_signal
         self._previous: dict[signal.Signals, Any] = {}
@@ -53,7 +53,8 @@ class Signals:
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.received = self.received or signal.Signals(number)
         self._owed[number] = None
-        self._on_signal()
+        for tell in self._on_signal:
+            tell()
 
     def _excuse_unshielded_workers(self) -> None:
         """Workers started before the run die of a group signal, and torch raises wherever it is."""
@@ -74,6 +75,22 @@ class Signals:
             # A handler that the user set meanwhile stays.
             if signal.getsignal(number) in (self._note, self._note_child):
                 signal.signal(number, previous)
+
+
+@contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Ctrl-C takes effect at the end, so that it never lands between a start and its clean-up."""
+    previous, came = signal.getsignal(signal.SIGINT), []
+    if not callable(previous) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda number, frame: came.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if came:
+            previous(signal.SIGINT, None)
 
 
 def _after_fork_in_child() -> None:

@@ -3,6 +3,7 @@
 An evaluation may hold collectives, may be uneven, or may run on rank 0 alone, so the ranks can
 neither stop where they like nor meet at each batch. Instead one key in the store says how many
 batches are allowed. A rank that needs more raises it, and one in a hurry closes it where it stands.
+A rank that has finished lifts it for good, since its code has gone on and can't be unwound.
 """
 
 import time
@@ -12,17 +13,20 @@ from trainmon.runtime.distributed.peers import BatchLimit
 
 _LEASE_SECONDS = 0.5
 _CLOSED = "!"
+_LIFTED = 10**18
 
 
 class SharedBatchLimit(BatchLimit):
-    def __init__(self, store: Any, key: str) -> None:
-        super().__init__()
-        self._store, self._key = store, key
-        self._allowed = 0
+    def __init__(self, store: Any, key: str, quorum: int) -> None:
+        """No rank cuts the pass before `quorum` of them are in it."""
+        self._store, self._key, self._quorum = store, key, quorum
+        self._allowed, self._cut = 0, False
         self._began = time.monotonic()
+        store.add(f"{key}/ranks", 1)
 
     def allows(self, batches_done: int, *, hurry: bool) -> bool:
-        while not self._cut and (hurry or batches_done >= self._allowed):
+        hurry = hurry and self._store.add(f"{self._key}/ranks", 0) >= self._quorum
+        while self._is_open and (hurry or batches_done >= self._allowed):
             if hurry and self._allowed:
                 self._swap(f"{self._allowed}{_CLOSED}")
             else:
@@ -30,11 +34,14 @@ class SharedBatchLimit(BatchLimit):
                 self._swap(str(batches_done + max(1, int(per_second * _LEASE_SECONDS))))
         return batches_done < self._allowed
 
-    def was_cut(self) -> bool:
-        """Here or on another rank, whose part of the score is then missing."""
-        if self._allowed and not self._cut:
-            self._swap(str(self._allowed))
-        return self._cut
+    def finish(self) -> bool:
+        while self._is_open:
+            self._swap(str(_LIFTED))
+        return not self._cut
+
+    @property
+    def _is_open(self) -> bool:
+        return not self._cut and self._allowed != _LIFTED
 
     def _swap(self, desired: str) -> None:
         """Takes effect only if no other rank got in first. Either way, learns what holds now."""

@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from torch._C._distributed_c10d import PrefixStore
 
 from trainmon.core.agreement import Agreement, combine
+from trainmon.core.intents import Intents
 from trainmon.core.stragglers import Report, Stragglers, collectives_compare, total
-from trainmon.core.wishes import Wishes as Intents
 from trainmon.runtime.distributed.batch_limit import SharedBatchLimit
 from trainmon.runtime.distributed.channel import Channel
 from trainmon.runtime.distributed.peers import BatchLimit, Peers, RanksLostError, Share
@@ -143,8 +143,8 @@ class Group(Peers):
         samples, tokens = (job and job - (mine or 0) for job, mine in zip(sums, own, strict=True))
         self.others = self.others._replace(samples=samples, tokens=tokens)
 
-    def batch_limit(self, key: str) -> BatchLimit:
-        return SharedBatchLimit(self._store, f"cut/{key}")
+    def batch_limit(self, key: str, quorum: int) -> BatchLimit:
+        return SharedBatchLimit(self._store, f"cut/{key}", quorum)
 
     def _meet(
         self, purpose: str, value: T, combine: Callable[[T, T], T], *, patient: bool = False

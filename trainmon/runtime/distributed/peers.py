@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence, Set
 from typing import NamedTuple, TypeVar
 
 from trainmon.core import status
-from trainmon.core.wishes import Wishes as Intents
+from trainmon.core.intents import Intents
 
 T = TypeVar("T")
 
@@ -66,23 +66,20 @@ class Peers:
     def add_up(self, step: int, *, last: bool = False) -> None:
         """Makes `others` exact. After the `last` time, ranks may leave without notice."""
 
-    def batch_limit(self, key: str) -> "BatchLimit":
+    def batch_limit(self, key: str, quorum: int) -> "BatchLimit":
         return BatchLimit()
 
 
 class BatchLimit:
-    """Decides where a pass inside an evaluation ends early."""
-
-    def __init__(self) -> None:
-        self._cut = False
+    """Decides where a pass inside an evaluation is cut short."""
 
     def allows(self, batches_done: int, *, hurry: bool) -> bool:
         """Whether to take another batch."""
-        self._cut |= hurry
-        return not self._cut
+        return not hurry
 
-    def was_cut(self) -> bool:
-        return self._cut
+    def finish(self) -> bool:
+        """This rank has taken its last batch. False if the pass was cut short on another."""
+        return True
 
 
 def world_size() -> int:

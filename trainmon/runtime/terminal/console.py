@@ -2,63 +2,83 @@
 
 import logging
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 
+from trainmon.core import events
 from trainmon.core.status import Status
 from trainmon.runtime.directory import layout
 from trainmon.runtime.terminal import stderr, text
+from trainmon.runtime.terminal.prose import describe
 
 logger = logging.getLogger("trainmon")
 
+_IN_ORDER_SECONDS = 2.0  # the loop waits for a line, to keep it in order with its own prints
+
 
 class Console:
-    """While entered, it brings the log to stderr. Ranks that don't lead show only errors."""
+    """The output that brings the log to stderr. Ranks that don't lead show only errors."""
+
+    name = "the log"
+    heartbeat_seconds: float | None = None
 
     def __init__(
-        self, status: Callable[[], Status], *, progress: bool | None = None, leader: bool = True
+        self,
+        status: Callable[[], Status],
+        *,
+        progress: bool | None = None,
+        lines_beside_bar: bool = False,
+        leader: bool = True,
     ) -> None:
         self._status, self._leader = status, leader
-        self.has_bar = leader and (stderr.is_terminal() if progress is None else progress)
+        self._has_bar = leader and (stderr.is_terminal() if progress is None else progress)
+        self._has_lines = lines_beside_bar or not self._has_bar
         self._logging, self._bar = ExitStack(), ExitStack()
+        self._logging.enter_context(stderr.shared.attached(leader))
 
-    def __enter__(self) -> "Console":
-        self._logging.enter_context(stderr.shared.attached(self._leader))
-        return self
+    def patience_seconds(self, event: events.RunEvent) -> float:
+        return _IN_ORDER_SECONDS
 
-    def __exit__(self, *exc_info: object) -> None:
+    def write(self, happened: Sequence[events.RunEvent], status: Status, /) -> None:
+        for event in happened:
+            match event:
+                case events.Started(_, url, _, token_path):
+                    _announce(status.name, url, token_path)
+                    self._start_bar()
+                case events.Progress() if self._has_lines:
+                    logger.info("%s", text.log_line(status))
+                case events.Ended():
+                    self._bar.close()
+                    logger.info("%s", text.summary(status))
+                case events.SaveFailed(traceback=None) if not self._leader:
+                    pass  # rank 0 and the ranks that failed tell of it
+                case _ if (prose := describe(event)).text:
+                    logger.log(prose.level, "%s%s", prose.text, prose.details)
+
+    def close(self) -> None:
         with self._logging:
             self._bar.close()
 
-    def announce(self, name: str, url: str | None, token_path: Path | None) -> None:
-        commands = [_trainmon_command(name)] + ([_curl_command(url, token_path)] if url else [])
-        logger.info(
-            "%s is running%s\nTo save a checkpoint now:\n  %s",
-            text.printable(name),
-            f" at {url}" if url else "",
-            "\n  ".join(map(text.printable, commands)),
-        )
+    def _start_bar(self) -> None:
+        if self._has_bar:
+            from trainmon.runtime.terminal import bar  # a batch job has no need to import Rich
 
-    def start_bar(self) -> None:
-        if self.has_bar:
-            from trainmon.runtime.terminal.bar import (  # a batch job has no need to import Rich
-                Bar,
-                Frame,
-            )
-
-            def frame() -> Frame:
+            def frame() -> bar.Frame:
                 status = self._status()
-                return Frame(text.printable(status.name), status.progress_ratio, _details(status))
+                title = text.printable(status.name)
+                return bar.Frame(title, status.progress_ratio, _details(status))
 
-            self._bar.enter_context(Bar(frame))
+            self._bar.enter_context(bar.Bar(frame))
 
-    def log_line(self, status: Status) -> None:
-        logger.info("%s", text.log_line(status))
 
-    def summarise(self, status: Status) -> None:
-        self._bar.close()
-        logger.info("%s", text.summary(status))
+def _announce(name: str, url: str | None, token_path: str | None) -> None:
+    commands = [_trainmon_command(name)] + ([_curl_command(url, token_path)] if url else [])
+    logger.info(
+        "%s is running%s\nTo save a checkpoint now:\n  %s",
+        text.printable(name),
+        f" at {url}" if url else "",
+        "\n  ".join(map(text.printable, commands)),
+    )
 
 
 def _details(status: Status) -> list[str]:
@@ -85,10 +105,10 @@ def _trainmon_command(name: str) -> str:
     return f"TRAINMON_DIR={shlex.quote(str(directory))} {command}" if directory else command
 
 
-def _curl_command(url: str, token_path: Path | None) -> str:
+def _curl_command(url: str, token_path: str | None) -> str:
     curl, address = "curl -sS --noproxy '*' -X POST", shlex.quote(f"{url}/checkpoint?wait=60")
     if token_path is None:
         return f"{curl} {address}"
     # Through a pipe, because every user of the host can read a process's arguments.
-    header = f"sed 's/^/Authorization: Bearer /' {shlex.quote(str(token_path))}"
+    header = f"sed 's/^/Authorization: Bearer /' {shlex.quote(token_path)}"
     return f"{header} | {curl} -H @- {address}"

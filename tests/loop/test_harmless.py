@@ -111,7 +111,7 @@ def scrape(rec, patch, run_dir):
     ],
 )
 def test_training_goes_on_with_the_same_weights(fault, monkeypatch, run_dir, action, warnings):
-    monkeypatch.setattr("trainmon.loop.services.PUBLISH_SECONDS", 0.02)
+    monkeypatch.setattr("trainmon.loop.publisher.PUBLISH_SECONDS", 0.02)
     save = action()
     rec = Recorder(save=save, save_every="1h", time_limit="2h", log_every="1 step", progress=True)
     with monkeypatch.context() as patch:

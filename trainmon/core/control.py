@@ -1,0 +1,627 @@
+"""Decides what a run does between two steps. It alone owns that state, and it does no I/O.
+
+Invariants, which tests/core/test_control.py checks for one rank and for many:
+  1. At a boundary the order is log, evaluate, save, stop.
+  2. An action depends only on what all ranks share: agreed intents, the position, and outcomes.
+     A rank's own timers, requests and signals show in `wanted()`, and count once they are agreed.
+  3. An intent stays due until its action begins, or the loop has ignored the offer of it.
+  4. At most one save is under way. A step counts as saved only once that save has succeeded.
+  5. Every stop but "stop:unsaved" ends with a checkpoint that holds everything, or with an error.
+  6. An evaluation that a stop displaces is owed: the checkpoint says so, and a resume runs it.
+  7. A request ends as done only if its action was completed.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from trainmon.core import actions, events
+from trainmon.core.actions import NOTHING_DUE, Action, Due, Meet
+from trainmon.core.intents import (
+    MERGING,
+    PLANNED,
+    PROMPT,
+    TABLE,
+    URGENT,
+    Intent,
+    Intents,
+    Kind,
+    label,
+    of_kind,
+)
+from trainmon.core.intervals import parse_every
+from trainmon.core.position import Position
+from trainmon.core.requests import Requests
+from trainmon.core.saves import Saves
+from trainmon.core.schedule import Schedule
+from trainmon.core.state import Owed
+from trainmon.core.status import Checkpoint, StopReason, Trigger
+from trainmon.core.steps import Steps
+
+Boundary = Literal[
+    "load",  # a state was loaded, and the weights that go with it may not be yet
+    "between",  # no batch is in the loop's hands, as before the first of a resumed run
+    "substep",  # a framework has already taken a later step, which is counted next
+    "step",
+    "pass_end",  # the data has ended, and the rest of the epoch's body is to come
+    "epoch_end",
+    "body_end",  # an epoch's end, where the loop is known to have nothing left to do for it
+    "exit",
+]
+
+IGNORED_SIGNAL_SECONDS = 10.0
+_NOT_SAVED = (
+    "nothing was saved: the Recorder has no `save` callback, and the loop did not answer Due.save "
+    "with `with rec.saving():`"
+)
+_NOT_EVALUATED = (
+    "nothing was evaluated: the Recorder has no `evaluate` callback, and the loop did not answer "
+    "Due.evaluate with `with rec.evaluating():`"
+)
+
+
+@dataclass(frozen=True)
+class _Offer:
+    """An action that has no callback, and so shows in `Due`."""
+
+    boundary: Boundary
+    step: int
+    requests: list[str]
+
+
+class _Contents(NamedTuple):
+    """As much of a checkpoint as tells whether another at its step would be any different."""
+
+    step: int = 0
+    epoch: int = 0
+    owes_evaluation: bool = False
+
+
+@dataclass
+class _Save:
+    contents: _Contents
+    trigger: Trigger
+    requests: list[str]
+    step_seconds: float
+    is_last: bool
+
+
+@dataclass(frozen=True)
+class _Evaluation:
+    intents: Intents
+    requests: list[str] = field(default_factory=list)
+
+
+class Control:
+    """Its caller holds one lock around each call, except `ask`, `wanted` and `is_urgent`."""
+
+    def __init__(
+        self,
+        position: Position,
+        steps: Steps,
+        schedule: Schedule,
+        requests: Requests,
+        callbacks: Set[Kind],
+    ) -> None:
+        self._position, self._steps, self._requests = position, steps, requests
+        self._schedule, self._callbacks = schedule, callbacks
+        self.saves = Saves()
+        self.evaluations = 0
+        self.last_evaluation_seconds: float | None = None
+        self.stop_reason: StopReason | None = None
+        self.error: str | None = None
+        self._events: list[events.RunEvent] = []
+        self._world_size = 1
+        self._now = 0.0  # as of the latest boundary or outcome
+
+        # Other threads read these. Only `_asked` is changed in place, since a signal adds to it.
+        self._asked: set[Intent] = set()
+        self._timed: Intents = frozenset()
+        self._due: Intents = frozenset()
+        self._stops: Intents = frozenset()  # those that have been carried out
+        self._offers: dict[Kind, _Offer] = {}
+        self._logged_step: int | None = None
+        self._signal_answered_at = math.inf
+
+        self._save: _Save | None = None
+        self._saved = _Contents()
+        self._bodies_done = 0
+        self._settle_at = math.inf
+        self._last_save_error: BaseException | None = None
+
+        self._evaluation: _Evaluation | None = None
+        self._evaluated_step: int | None = None
+        self._evaluated_epoch: int | None = None
+        self._cut_step: int | None = None
+        self._no_evaluations: str | None = None
+
+    # Deciding.
+
+    def on(self, boundary: Boundary, intents: Intents, now: float) -> Iterator[Action]:
+        """The actions for this boundary. Record the outcome of each before taking the next."""
+        self._now = now
+        if boundary in ("step", "substep"):
+            self._withdraw_offers()
+            yield from self._object_to_ignored_stop()
+        self.hear(intents)
+        if self._take({"schedule"}):
+            yield actions.Reschedule(self._start("schedule"))
+            yield Meet({"log:time", "evaluate:time", "save:time"})
+        if self._take({"settle"}):
+            self._settle_at = now + 1 if self._settle_at < math.inf else math.inf
+            yield actions.SettleSave(wait=False)
+        self._due |= self._scheduled(boundary)
+        if boundary == "substep":
+            return
+
+        # A loop that saves by itself is sure to look at `Due` only after a step. Elsewhere, a
+        # signal or a request waits for the next one.
+        may_hurry = boundary in ("step", "between", "exit") or (
+            boundary in ("epoch_end", "body_end") and "save" in self._callbacks
+        )
+        if boundary == "exit":
+            yield from self._meet_at_exit()
+        elif boundary == "body_end" and may_hurry:
+            yield Meet(PROMPT)
+        if boundary != "load":
+            yield from self._run_extensions(boundary)
+            yield from self._evaluate(boundary)
+        if not self._stops_due(may_hurry):
+            yield from self._save_if_due(boundary, may_hurry)
+        if stops := self._take(self._stops_due(may_hurry)):
+            yield from self._stop(boundary, stops)
+        if self._ends_with_save and (stops or boundary == "exit"):
+            yield from self._save_last(boundary)
+        if boundary == "exit":
+            yield from self._wait_for_save()
+            self._withdraw_offers()
+
+    def _scheduled(self, boundary: Boundary) -> Intents:
+        """What the intervals in steps and epochs ask for. It is the same on every rank."""
+        position, intents = self._position, set[Intent]()
+        if boundary in ("epoch_end", "body_end"):
+            self._bodies_done = position.epoch if boundary == "body_end" else 0
+            return self._after_epochs(position.epoch)
+        if boundary in ("step", "substep"):
+            intents |= self._schedule.at_step(position.step)
+        if boundary == "step" and "stop:completed" in self._due:  # no end of the epoch will follow
+            if position.closes_epoch or position.batches == position.epoch_batches:
+                intents |= self._after_epochs(position.epoch + 1)
+        elif boundary in ("step", "pass_end"):
+            # The loop's own part has to show while it still looks, inside the epoch's body.
+            kinds: set[Kind] = {"log", "evaluate"}
+            kinds |= {"save"} if position.is_drained else set()
+            intents |= of_kind(self._at_epoch_end(), *kinds - self._callbacks)
+        return intents
+
+    def _after_epochs(self, epochs: int) -> Intents:
+        intents = self._schedule.after_epochs(epochs)
+        return intents - {"evaluate:epoch"} if epochs == self._evaluated_epoch else intents
+
+    def _at_epoch_end(self) -> Intents:
+        """What the epoch's end will ask for, if that comes before any other step."""
+        position = self._position
+        if not position.closes_epoch:
+            return frozenset()
+        is_last = position.epoch + 1 == position.total_epochs
+        return self._after_epochs(position.epoch + 1) | ({"save:final"} if is_last else set())
+
+    def _is_held(self, kind: Kind, boundary: Boundary) -> bool:
+        """Whether the same action comes later at this step, where one can serve for both."""
+        if kind not in self._callbacks or "stop:completed" in self._due | self._stops:
+            return False
+        later = of_kind(self._at_epoch_end(), kind)
+        if boundary in ("step", "pass_end"):
+            later |= of_kind(self._due & {"evaluate:framework"}, kind)
+        return bool(later) and of_kind(self._due, kind) <= MERGING
+
+    def _run_extensions(self, boundary: Boundary) -> Iterator[Action]:
+        step, logs = self._position.step, self._take(of_kind(self._due, "log"))
+        if logs and self._logged_step != step:
+            self._logged_step = step
+            if "log" not in self._callbacks:
+                self._offers["log"] = _Offer(boundary, step, [])
+        else:
+            logs = frozenset()
+        yield actions.RunExtensions(logs | self._take(of_kind(self._due, "extension")))
+        if logs:
+            self._restart_timer("log")
+
+    def _evaluate(self, boundary: Boundary) -> Iterator[Action]:
+        if self.is_evaluated:
+            self._take(of_kind(self._due, "evaluate"))
+        intents = of_kind(self._due, "evaluate")
+        if not intents or self._is_held("evaluate", boundary):
+            return
+        if boundary == "exit" and "evaluate" not in self._callbacks:
+            return
+        if self._no_evaluations:
+            self._drop_evaluation(self._no_evaluations, self._no_evaluations)
+            return
+        # Meeting the other ranks is worth the wait: an evaluation could outlast a grace period.
+        yield Meet(URGENT, self.last_evaluation_seconds or 0.0)
+        if self._take({"short_of_time"}) and not self._due & URGENT:
+            if intents.isdisjoint(PLANNED):
+                warning = "skipping evaluations that would not fit before the deadline"
+                self._drop_evaluation("skipped, as it would not fit before the deadline", warning)
+                return
+            self._due |= {"stop:time_limit"}
+        if (self._due | self._stops) & URGENT:
+            self._take({"evaluate:request"})
+            error = "skipped, as the run is saving and stopping"
+            self._requests.finish(self._take_requests("evaluate"), error=error)
+        elif "evaluate" in self._callbacks:
+            yield actions.Evaluate(optional=intents == {"evaluate:request"})
+            yield Meet(PROMPT)  # such as the stop that early stopping has just asked for
+            if self._was_cut and "stop:time_limit" in self._due and not self._steps.count:
+                self._cut_step = None  # or each later job would spend all its time on it too
+                self._drop_evaluation("", "giving up an evaluation that outlasts a whole job")
+        else:
+            self._offer("evaluate", boundary)
+
+    def _drop_evaluation(self, error: str, warning: str) -> None:
+        self._take(of_kind(self._due, "evaluate"))
+        self._requests.finish(self._take_requests("evaluate"), error=error)
+        self._restart_timer("evaluate")
+        self._events.append(events.Warned(warning, warning))
+
+    def _save_if_due(self, boundary: Boundary, may_hurry: bool) -> Iterator[Action]:
+        if not of_kind(self._due, "save") or self._is_held("save", boundary):
+            return
+        if boundary == "exit":
+            yield from self._wait_for_save()
+        elif self._save:
+            return
+        yield from self._save_now(boundary)
+        if may_hurry and not self.stop_reason:
+            # If a signal came during this save, or it uses up the time, it can be the last.
+            seconds = self.saves.blocked_seconds if "save" in self._offers else None
+            yield Meet(URGENT, seconds or 0.0)
+            if self._take({"short_of_time"}):
+                self._due |= {"stop:time_limit"}
+
+    def _save_now(self, boundary: Boundary) -> Iterator[Action]:
+        if self._is_current(self._saved):
+            self._take(of_kind(self._due, "save"))
+            last = self.saves.last
+            self._requests.finish(self._take_requests("save"), path=last.path if last else None)
+        elif "save" in self._callbacks:
+            yield actions.Save()
+            yield from self._raise_if_last_save_failed()
+        else:
+            self._offer("save", boundary)
+
+    def _meet_at_exit(self) -> Iterator[Action]:
+        if self._was_cut:
+            yield Meet(PROMPT)
+        elif not self._ends_with_save:
+            yield Meet(PROMPT - {"stop:time_limit"})  # a loop that is done needs no more time
+        if self.stop_reason is None:
+            self._due |= {"stop:left"}
+
+    def _stops_due(self, may_hurry: bool) -> Intents:
+        stops = of_kind(self._due, "stop")
+        return stops if may_hurry or stops - PROMPT else frozenset()
+
+    def _stop(self, boundary: Boundary, stops: Intents) -> Iterator[Action]:
+        is_first = self.stop_reason is None
+        self._stops |= stops
+        if "stop:signal" in stops:
+            self._signal_answered_at = min(self._signal_answered_at, self._now)
+        if self._stops & URGENT and (self._owed() or self._was_cut):
+            self._stops -= {"stop:completed"}  # an evaluation is left for the next process
+        if self.stop_reason in (None, "completed") and self.stop_reason != label(self._stops):
+            self.stop_reason = reason = label(self._stops)
+            self._events.append(events.Stopping(reason))
+        if is_first:
+            yield actions.EndTraining()
+        if not self._ends_with_save:
+            if "save:request" in self._due:
+                yield from self._save_last(boundary)
+            else:
+                self._take(of_kind(self._due, "save"))
+                self._requests.finish(self._take_requests("save"), error="stopped without saving")
+        self._requests.finish(self._start("stop:unsaved"))
+
+    def _save_last(self, boundary: Boundary) -> Iterator[Action]:
+        if self._save and not self._is_current(self._save.contents):
+            yield actions.SettleSave(wait=True)
+        if self._save:
+            self._take(of_kind(self._due, "save"))
+            self._save.requests += self._take_requests("save")
+            self._save.is_last = True
+        else:
+            self._due |= {"save:final"}
+            yield from self._save_now(boundary)
+        # Several ranks can't leave it to the exit: scripts destroy their process group before it.
+        if self._world_size > 1:
+            yield from self._wait_for_save()
+
+    def _wait_for_save(self) -> Iterator[Action]:
+        if self._save:
+            yield actions.SettleSave(wait=True)
+        yield from self._raise_if_last_save_failed()
+
+    def _raise_if_last_save_failed(self) -> Iterator[Action]:
+        if error := self.take_last_save_error():
+            yield actions.Raise(error)
+
+    def _object_to_ignored_stop(self) -> Iterator[Action]:
+        if self.stop_reason:
+            advice = (
+                f"training goes on after a stop ({self.stop_reason}): leave the loop with "
+                "`if rec.due.stop: break`, or draw batches from rec.batches()"
+            )
+            # Without trainmon the signal would have ended the process, so it must not be lost.
+            if self._now > self._signal_answered_at + IGNORED_SIGNAL_SECONDS:
+                yield actions.Raise(RuntimeError(advice))
+            self._events.append(events.Warned(advice, "ignored stop"))
+
+    # Offers.
+
+    def _offer(self, kind: Kind, boundary: Boundary) -> None:
+        self._offers[kind] = _Offer(boundary, self._position.step, self._take_requests(kind))
+        self._restart_timer(kind)
+
+    def _withdraw_offers(self) -> None:
+        """The loop has gone on. An offer made away from a step stands, as it may be unseen."""
+        self._offers.pop("log", None)
+        if (offer := self._offers.get("evaluate")) and offer.boundary == "step":
+            self._drop_evaluation(_NOT_EVALUATED, _NOT_EVALUATED)
+        if not (offer := self._offers.get("save")):
+            return
+        is_lost = self.saves.step < offer.step
+        if is_lost and self._due & {"save:epoch", "save:final"} and not self.stop_reason:
+            return
+        # A loop that never saves can still be stopped.
+        is_missed = is_lost and bool(self._schedule.save.every or "save:request" in self._due)
+        self._requests.finish(offer.requests, error=_NOT_SAVED if is_missed else None)
+        if is_missed:
+            self._events.append(events.Warned(f"at step {offer.step}, {_NOT_SAVED}", _NOT_SAVED))
+        if not self._ends_with_save:  # the last one stands, even after the `with`
+            del self._offers["save"]
+            self._take(of_kind(self._due, "save"))
+
+    @property
+    def due(self) -> Due:
+        offers, stop = self._offers, self.stop_reason is not None
+        if offers or stop:
+            return Due("save" in offers, "evaluate" in offers, "log" in offers, stop)
+        return NOTHING_DUE
+
+    # This rank's own intents.
+
+    def ask(self, intent: Intent) -> None:
+        """Safe from a signal handler."""
+        self._asked.add(intent)
+
+    def wanted(self) -> Intents:
+        """What this rank would have all ranks agree on."""
+        own = self._requests.intents() | self._timed | self._asked.copy()
+        return own - self._due - (self._stops & URGENT)
+
+    def wanted_at(self, meet: Meet, now: float) -> Intents:
+        own = (self.wanted() | self._expired(now)) & meet.among
+        is_short = meet.seconds_needed and now + meet.seconds_needed > self._last_step_at()
+        return own | {"short_of_time"} if is_short else own
+
+    def hear(self, agreed: Intents) -> None:
+        self._asked -= set(agreed)
+        self._due |= agreed
+
+    def is_urgent(self, now: float) -> bool:
+        return "stop:signal" in self._asked or bool(
+            (self._due | self._stops) & URGENT or now >= self._last_step_at()
+        )
+
+    def read_timers(self, now: float) -> None:
+        """On the training thread, so that no timer fires in the middle of a step."""
+        self._timed = self._expired(now)
+
+    def next_alarm(self) -> tuple[float, float]:
+        """The time and the step from which a step's end has something to do."""
+        position = self._position
+        if self._due or self.due or self.wanted():
+            return -math.inf, 0
+        step = min(self._schedule.next_step(position.step), position.total_steps or math.inf)
+        return min(self._timers().values()), step
+
+    def _expired(self, now: float) -> Intents:
+        return frozenset(intent for intent, at in self._timers().items() if now >= at)
+
+    def _timers(self) -> dict[Intent, float]:
+        timers = {f"{kind}:time": c.due_at for kind, c in self._schedule.by_kind.items()}
+        timers["save:retry"] = self.saves.retry_at
+        if self._save:  # both start afresh when it ends
+            timers["save:time"] = timers["save:retry"] = math.inf
+        return timers | {"settle": self._settle_at, "stop:time_limit": self._last_step_at()}
+
+    def _last_step_at(self) -> float:
+        if (deadline := self._schedule.deadline) is None or self.stop_reason:
+            return math.inf
+        return deadline.last_step_at(self.saves, self._steps, self._world_size)
+
+    def _restart_timer(self, kind: Kind) -> None:
+        self._schedule.by_kind[kind].restarted = self._now
+        self._timed = self._timed - of_kind(self._timed, kind)
+        if kind == "save":
+            self.saves.retry_at = math.inf
+
+    # Outcomes.
+
+    def record_ranks(self, world_size: int) -> None:
+        self._world_size = world_size
+
+    def record_extensions(self, raised: Intents, now: float) -> None:
+        self._now = now
+        self._asked |= set(raised)
+
+    def record_schedule(self, requests: list[str], changes: Mapping[str, str]) -> None:
+        for setting, text in changes.items():
+            self._schedule.by_setting[setting].every = parse_every(text, allow_auto=True)
+            self._events.append(events.Rescheduled(setting, text))
+        self._requests.finish(requests)
+
+    def begin_evaluation(self, intents: Intents = frozenset()) -> bool:
+        """Due or not. Returns whether every run of the script has it, so that it is planned."""
+        intents |= self._take(of_kind(self._due, "evaluate"))
+        self._evaluation = _Evaluation(intents, self._take_requests("evaluate"))
+        self._cut_step = None
+        self._restart_timer("evaluate")
+        is_planned = not intents or bool(intents & PLANNED)
+        if is_planned:
+            self._evaluated_step = self._position.step
+        if "evaluate:epoch" in intents and self._position.closes_epoch:
+            self._evaluated_epoch = self._position.epoch + 1
+        return is_planned
+
+    def record_evaluation(
+        self, outcome: events.Evaluated | events.EvaluationCut | str, now: float
+    ) -> None:
+        """A text is the cause of a failure."""
+        assert self._evaluation
+        evaluation, self._evaluation, self._now = self._evaluation, None, now
+        self._restart_timer("evaluate")
+        error = outcome if isinstance(outcome, str) else None
+        if isinstance(outcome, events.Evaluated):
+            self.evaluations += 1
+            self.last_evaluation_seconds = outcome.seconds
+        elif isinstance(outcome, events.EvaluationCut):
+            self._due |= evaluation.intents - {"evaluate:request"}
+            self._evaluated_step = self._evaluated_epoch = None
+            self._cut_step, error = outcome.step, "cut short, to save in time"
+        if not isinstance(outcome, str):
+            self._events.append(outcome)
+        self._requests.finish(evaluation.requests, error=error)
+
+    def begin_save(self, now: float) -> None:
+        """Due or not. No other may be under way."""
+        assert self._save is None
+        self._now = now
+        trigger: Trigger = label(self._take(of_kind(self._due, "save"))) or "manual"
+        contents = _Contents(self._position.step, self._position.stored_epoch, bool(self._owed()))
+        requests, is_last = self._take_requests("save"), self.stop_reason is not None
+        self._save = _Save(contents, trigger, requests, self._steps.seconds, is_last)
+        self._restart_timer("save")
+
+    def record_in_flight(self, since: float) -> None:
+        self.saves.in_flight_since = since
+
+    def record_part_written(self, now: float) -> None:
+        """This rank's part of a background save is over, and the others' may be too."""
+        self._settle_at = now
+
+    def record_saved(self, checkpoint: Checkpoint, blocked_seconds: float, now: float) -> None:
+        save = self._end_save(now)
+        self._saved = save.contents
+        self.measure_save(checkpoint.duration_seconds or 0.0, blocked_seconds)
+        self.saves.succeed(checkpoint, save.trigger, save.step_seconds)
+        self._requests.finish(save.requests, path=checkpoint.path)
+        self._events.append(events.Saved(checkpoint))
+
+    def record_save_failed(self, error: BaseException, traceback: str | None, now: float) -> None:
+        save, cause, retry = self._end_save(now), events.cause_of(error), None
+        self.saves.fail(now)
+        if save.is_last:
+            self._last_save_error = error
+        else:
+            pace = self._steps.mean_seconds(), self._position.steps_per_epoch()
+            interval = self._schedule.save.expected_seconds(*pace) or math.inf
+            retry = min(self.saves.retry_at - now, interval)
+        if traceback and (self.saves.failures > 1 or save.is_last):
+            traceback = ""
+        self._requests.finish(save.requests, error=cause)
+        self._events.append(events.SaveFailed(save.contents.step, cause, retry, traceback))
+
+    def _end_save(self, now: float) -> _Save:
+        assert self._save
+        save, self._save, self._settle_at = self._save, None, math.inf
+        self._schedule.save.restarted, self.saves.in_flight_since = now, None
+        return save
+
+    def measure_save(self, seconds: float, blocked_seconds: float) -> None:
+        self.saves.measure(seconds, blocked_seconds)
+        self._schedule.tune_saves(self.saves.blocked_seconds or 0.0)
+
+    def take_last_save_error(self) -> BaseException | None:
+        error, self._last_save_error = self._last_save_error, None
+        return error
+
+    def take_events(self) -> list[events.RunEvent]:
+        taken, self._events = self._events, []
+        return taken
+
+    def refuse_evaluations(self, reason: str) -> None:
+        self._no_evaluations = reason
+
+    def abort(self, reason: Literal["error", "stalled", "left"], error: str | None = None) -> None:
+        """Ends the run with no further action. "left" is sys.exit(0)."""
+        self.stop_reason = self.reason_on_leaving() if reason == "left" else reason
+        self.error = error
+
+    def reason_on_leaving(self) -> StopReason:
+        is_signalled = "stop:signal" in self._asked or "stop:signal" in self._due
+        return self.stop_reason or ("signal" if is_signalled else "completed")
+
+    # What a checkpoint carries to the next process.
+
+    def owed(self) -> Owed:
+        is_evaluated = self.is_evaluated or (self._will_evaluate and bool(self._due & PLANNED))
+        return Owed(evaluations=sorted(self._owed()), is_evaluated=is_evaluated)
+
+    def record_resumed(self, checkpoint: Checkpoint, owed: Owed) -> None:
+        self._due = of_kind(TABLE.keys() & owed.evaluations, "evaluate")
+        self._evaluated_step = checkpoint.step if owed.is_evaluated else None
+        self._offers.clear()
+        self.saves.last = checkpoint
+        self._saved = _Contents(checkpoint.step, self._position.epoch, bool(self._owed()))
+        self._events.append(events.Resumed(checkpoint.step))
+
+    def _owed(self) -> Intents:
+        """The evaluations that a resume from this moment would have to run."""
+        if self.is_evaluated or self._evaluation or self._will_evaluate or self._no_evaluations:
+            return frozenset()
+        return of_kind(self._due | self._at_epoch_end(), "evaluate") - {"evaluate:request"}
+
+    def _is_current(self, contents: _Contents) -> bool:
+        is_same = (contents.step, contents.owes_evaluation) == (
+            self._position.step,
+            bool(self._owed()),
+        )
+        return is_same and contents.epoch >= self._bodies_done
+
+    @property
+    def is_evaluated(self) -> bool:
+        """Whether the planned evaluation of this step has begun."""
+        return self._evaluated_step == self._position.step
+
+    @property
+    def _will_evaluate(self) -> bool:
+        """Whether the loop has an offer in its hands. It may answer `Due.save` first."""
+        offer = self._offers.get("evaluate")
+        return offer is not None and offer.boundary in ("step", "pass_end")
+
+    @property
+    def _was_cut(self) -> bool:
+        return self._cut_step == self._position.step
+
+    @property
+    def _ends_with_save(self) -> bool:
+        return bool(self._stops - {"stop:unsaved"})
+
+    def _take(self, intents: Intents) -> Intents:
+        taken = self._due & intents
+        self._due = self._due - taken
+        return taken
+
+    def _start(self, intent: Intent) -> list[str]:
+        return self._requests.start(intent, self._position.step)
+
+    def _take_requests(self, kind: Kind) -> list[str]:
+        """Those behind the standing offer, which ends here, and those that have come since."""
+        offer = self._offers.pop(kind, None)
+        requests = (offer.requests if offer else []) + self._start(f"{kind}:request")
+        if kind == "save" and self._ends_with_save:
+            requests += self._start("stop:requested")
+        return requests

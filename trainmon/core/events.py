@@ -1,0 +1,110 @@
+"""What has happened to a run. `runtime/terminal/prose.py` puts it into words."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from trainmon.core.status import Checkpoint, Phase, StopReason
+
+
+@dataclass(frozen=True)
+class Started:
+    host: str
+    url: str | None
+    public_url: str | None  # also works on other machines, where the server listens for them
+    token_path: str | None
+
+
+@dataclass(frozen=True)
+class Resumed:
+    step: int
+
+
+@dataclass(frozen=True)
+class Skipping:
+    """A resumed pass draws and drops the batches that were done."""
+
+    batches: int
+    epoch: int
+    reshuffled: bool
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The default log line is due."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    checkpoint: Checkpoint
+
+
+@dataclass(frozen=True)
+class SaveFailed:
+    step: int
+    cause: str
+    retry_seconds: float | None  # None for the run's last save
+    traceback: str | None  # empty where it is no news, and None if only other ranks failed
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    step: int
+    seconds: float
+    scores: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class EvaluationCut:
+    step: int
+
+
+@dataclass(frozen=True)
+class Rescheduled:
+    setting: str
+    every: str
+
+
+@dataclass(frozen=True)
+class Stopping:
+    reason: StopReason
+
+
+@dataclass(frozen=True)
+class Stalled:
+    rank: int | None  # None in a job of one process
+    phase: Phase
+    step: int
+    seconds: float
+    stacks: str  # where they were written, or else their text
+
+
+@dataclass(frozen=True)
+class Warned:
+    text: str
+    kind: str = ""  # of several with one kind, only the first is passed on
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The status that comes with this is the run's last."""
+
+
+RunEvent = (
+    Started
+    | Resumed
+    | Skipping
+    | Progress
+    | Saved
+    | SaveFailed
+    | Evaluated
+    | EvaluationCut
+    | Rescheduled
+    | Stopping
+    | Stalled
+    | Warned
+    | Ended
+)
+
+
+def cause_of(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,66 @@
+"""All that can be asked of a run. Ranks agree on these names, so a new one takes only a row."""
+
+from collections.abc import Callable, Set
+from typing import Any, Literal, NamedTuple
+
+Intent = str
+Intents = Set[Intent]
+Kind = Literal["log", "evaluate", "save", "stop", "control", "extension"]
+
+
+class Row(NamedTuple):
+    kind: Kind
+    label: str = ""  # the trigger of a save, or the reason for a stop
+    prompt: bool = False  # it takes effect without another step, such as after an evaluation
+    urgent: bool = False  # the process is about to be killed, so no evaluation may delay it
+    planned: bool = False  # every run of the script has it at this step, so it may change results
+    merges: bool = False  # it waits for the same action at the epoch's end, if that is next
+
+
+# Where several come at one step, the first names the save or the stop. A run that is complete or
+# was asked to stop must not be run again, so those reasons come before a signal.
+TABLE: dict[Intent, Row] = {
+    "log:steps": Row("log"),
+    "log:epoch": Row("log"),
+    "log:time": Row("log"),
+    "evaluate:steps": Row("evaluate", planned=True),
+    "evaluate:epoch": Row("evaluate", planned=True, merges=True),
+    "evaluate:framework": Row("evaluate", planned=True, merges=True),  # it will do so by itself
+    "evaluate:time": Row("evaluate", merges=True),
+    "evaluate:request": Row("evaluate", merges=True),
+    "save:request": Row("save", "request", prompt=True),
+    "save:steps": Row("save", "steps", merges=True),
+    "save:epoch": Row("save", "epoch", merges=True),
+    "save:time": Row("save", "time", merges=True),
+    "save:retry": Row("save", "retry", merges=True),
+    "save:final": Row("save", "final", merges=True),
+    "stop:completed": Row("stop", "completed"),
+    "stop:requested": Row("stop", "requested", prompt=True),
+    "stop:unsaved": Row("stop", "requested", prompt=True),
+    "stop:time_limit": Row("stop", "time_limit", prompt=True, urgent=True),
+    "stop:signal": Row("stop", "signal", prompt=True, urgent=True),
+    "stop:data_exhausted": Row("stop", "data_exhausted"),
+    "stop:left": Row("stop", "completed"),  # the loop has left the `with` by itself
+    "schedule": Row("control"),
+    "settle": Row("control"),  # a background save may be over on every rank
+    "short_of_time": Row("control"),  # the next action would not end before the deadline
+}
+
+
+def where(test: Callable[[Row], bool]) -> frozenset[Intent]:
+    return frozenset(intent for intent, row in TABLE.items() if test(row))
+
+
+def of_kind(intents: Intents, *kinds: Kind) -> frozenset[Intent]:
+    return frozenset(intent for intent in intents if TABLE[intent].kind in kinds)
+
+
+def label(intents: Intents) -> Any:
+    """That of the first in the table, or None."""
+    return next((row.label for intent, row in TABLE.items() if intent in intents), None)
+
+
+PROMPT = where(lambda row: row.prompt)
+URGENT = where(lambda row: row.urgent)
+PLANNED = where(lambda row: row.planned)
+MERGING = where(lambda row: row.merges)

@@ -1,0 +1,138 @@
+"""The seam through which events leave a run. No fault or hang of an output reaches the loop."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from trainmon.core.events import RunEvent, Warned
+from trainmon.core.status import Event, Status
+from trainmon.runtime.once import Once
+from trainmon.runtime.terminal.prose import describe
+
+HUNG_SECONDS = 5.0  # also the longest wait for an output to open, or to close
+_MAX_QUEUED = 1000  # then the oldest are dropped
+_REMEMBERED_EVENTS = 20
+
+
+class Output(Protocol):
+    """`write` and `close` run on a thread of the output's own. The first write has no events."""
+
+    name: str
+    heartbeat_seconds: float | None  # it is written to this often, also with no events
+
+    def write(self, events: Sequence[RunEvent], status: Status, /) -> None: ...
+
+    def close(self) -> None: ...
+
+    def patience_seconds(self, event: RunEvent) -> float:
+        """How long whoever caused this event waits for it to be written."""
+
+
+class Outputs:
+    """Safe on any thread. Only `post` may be called while the run's lock is held."""
+
+    def __init__(self, step: Callable[[], int]) -> None:
+        self.recent: deque[Event] = deque(maxlen=_REMEMBERED_EVENTS)
+        self._step = step
+        self._queues: list[_Queue] = []
+        self._warned: set[str] = set()
+
+    def open(self, output: Output, status: Callable[[], Status]) -> None:
+        self._queues.append(_Queue(output, status))
+        self.wait()
+
+    def close(self) -> None:
+        """In reverse order, so that the log can still tell of another output that hangs."""
+        while self._queues:
+            self._queues[-1].close()
+            self.wait()
+            self._queues.pop()
+
+    def emit(self, event: RunEvent) -> None:
+        self.post([event])
+        self.wait()
+
+    def warn(self, text: str, kind: str = "") -> None:
+        self.emit(Warned(text, kind))
+
+    def post(self, events: Sequence[RunEvent]) -> None:
+        for event in events:
+            if isinstance(event, Warned) and event.kind:
+                if event.kind in self._warned:
+                    continue
+                self._warned.add(event.kind)
+            kind, _, text, _ = describe(event)
+            if kind:
+                text = text if kind in ("warning", "stall") else text[0].upper() + text[1:]
+                self.recent.append(Event(kind, self._step(), time.time(), text))
+            for queue in self._queues:
+                queue.put(event)
+
+    def wait(self) -> None:
+        for queue in self._queues[::-1]:
+            if queue.hangs():
+                self.post([Warned(f"{queue.name} hangs, and training goes on", queue.name)])
+
+
+class _Queue:
+    def __init__(self, output: Output, status: Callable[[], Status]) -> None:
+        self.name, self._output = output.name, output
+        self._turn = threading.Condition()
+        self._events: deque[RunEvent] = deque(maxlen=_MAX_QUEUED)
+        self._is_closing = False
+        self._sent, self._written = 1, 0
+        self._patience_seconds = HUNG_SECONDS
+        self._busy_since: float | None = None
+        self._thread = threading.Thread(None, self._serve, "trainmon-output", [status], daemon=True)
+        self._thread.start()
+
+    def put(self, event: RunEvent) -> None:
+        with self._turn:
+            self._events.append(event)
+            self._wake(self._output.patience_seconds(event))
+
+    def close(self) -> None:
+        with self._turn:
+            self._is_closing = True
+            self._wake(HUNG_SECONDS)
+
+    def hangs(self) -> bool:
+        """Waits first. A write that is under way uses up the patience, so a hang costs it once."""
+        with self._turn:
+            sent, seconds = self._sent, self._patience_seconds - self._busy_seconds()
+            is_written = self._turn.wait_for(lambda: self._written >= sent, seconds)
+            self._patience_seconds = 0.0
+        if is_written and self._is_closing:
+            self._thread.join()
+        return not is_written and self._busy_seconds() > HUNG_SECONDS * 0.9
+
+    def _wake(self, patience_seconds: float) -> None:
+        self._sent += 1
+        self._patience_seconds = max(self._patience_seconds, patience_seconds)
+        self._turn.notify_all()
+
+    def _busy_seconds(self) -> float:
+        since = self._busy_since
+        return time.monotonic() - since if since else 0.0
+
+    def _serve(self, status: Callable[[], Status]) -> None:
+        output, warn, is_closing = self._output, Once(), False
+        while not is_closing:
+            with self._turn:
+                self._turn.wait_for(lambda: self._sent > self._written, output.heartbeat_seconds)
+                events, sent, is_closing = list(self._events), self._sent, self._is_closing
+                self._events.clear()
+                self._busy_since = time.monotonic()
+            try:
+                try:
+                    output.write(events, status())
+                finally:
+                    if is_closing:
+                        output.close()
+            except Exception as error:
+                warn(f"{self.name} failed, and training goes on: {error!r}")
+            with self._turn:
+                self._written, self._busy_since = sent, None
+                self._turn.notify_all()

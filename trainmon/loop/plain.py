@@ -1,0 +1,244 @@
+"""A loop that the user writes with `epochs()`, `batches()` and `step()`, or with some of them."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Literal, TypeVar
+
+from trainmon.core.actions import Due
+from trainmon.core.events import Skipping
+from trainmon.core.intents import URGENT
+from trainmon.loop.dispatcher import Dispatcher
+from trainmon.loop.passes import CALL_STEP, Pass, PassTracker
+from trainmon.loop.run import Run
+from trainmon.runtime import loaders
+
+T = TypeVar("T")
+
+_MAX_PASSES_AFTER_THE_END = 2_000_000  # `range(10**6)` is a common way to write "enough epochs"
+_NOT_RESTORED = (
+    "the loader's state was not restored, so {}. Keep loader.state_dict() in each checkpoint, and "
+    "load it with the recorder's"
+)
+
+
+class PlainLoop:
+    def __init__(self, run: Run, dispatcher: Dispatcher) -> None:
+        self._run, self._dispatcher = run, dispatcher
+        self._passes = PassTracker(run, dispatcher)
+        # What ends the epoch under way. Without epochs(), it is the end of its pass; but if the
+        # loop breaks out or has batches left over, the step on those or else the next pass.
+        self._epoch_ends_with: Literal["body", "step", "next pass", None] = None
+        self._ran_dry_at: int | None = None  # the step at which the data last ended an epoch
+        self._training_loader: int | None = None  # the id of the last one that brought steps
+        self._may_be_spent = True  # a loader restored at the end of a pass first finishes that
+        self._passes_after_the_end = 0
+
+    def start(self, *, weights_are_loaded: bool) -> None:
+        """On entering, and on loading a state inside the `with`."""
+        position = self._run.position
+        if weights_are_loaded and not (position.epoch or position.batches):
+            self._passes.catch_up()  # a loop without passes gives no other chance before its step
+        elif intents := self._passes.completion():
+            self._dispatcher.cross("load", intents)
+
+    def check_may_begin(self, call: str) -> None:
+        self._run.check_live(call)
+        reason = self._run.control.stop_reason
+        self._passes_after_the_end += reason is not None
+        is_spinning = self._passes_after_the_end > _MAX_PASSES_AFTER_THE_END
+        if is_spinning or reason in ("requested", "signal", "time_limit"):
+            raise RuntimeError(
+                f"{call} began a new training pass after a stop ({reason}). Put "
+                "`if rec.due.stop: break` after the inner loop, before any other work"
+            )
+
+    def epochs(self) -> Iterator[int]:
+        position, passes = self._run.position, self._passes
+        if position.total_steps is None and position.total_epochs is None:
+            position.total_epochs = 1
+        self._epoch_ends_with = "body"
+        try:
+            while passes.catch_up():
+                before = position.step, passes.begun
+                yield position.epoch
+                if self._run.control.stop_reason:
+                    return
+                if before == (position.step, passes.begun) and position.total_epochs is None:
+                    passes.run_out()  # a body that draws from a spent loader of its own
+                    return
+                passes.end_epoch("body_end")
+        finally:
+            self._epoch_ends_with = None
+
+    def batches(self, loader: Iterable[T], *, skip: bool) -> Iterator[T]:
+        run, passes = self._run, self._passes
+        position, timeline, control, clock = run.position, run.timeline, run.control, run.clock
+        if self._epoch_ends_with in ("step", "next pass") and not control.stop_reason:
+            self._end_epoch()
+        if not passes.catch_up():
+            return
+        declared, is_trusted = self._agree_on_length(loader)
+        this = passes.begin(declared, loaders.declared_batch_size(loader))
+        number, last = passes.begun, declared if is_trusted else None
+        self._epoch_ends_with = self._epoch_ends_with or "next pass"
+        try:
+            source = self._open(loader, this, skip=skip)
+            if control.stop_reason:
+                return
+            last = this.first + last if last and this.shows_length else None
+            timeline.fetch_began = began = clock()
+            for batch in source if is_trusted or run.peers.size == 1 else self._join(source, this):
+                timeline.data_seconds += clock() - began
+                timeline.fetch_began = None
+                position.batches = drawn = position.batches + 1
+                if drawn == last:
+                    position.stage, run.alarm.rung = "last_batch", True
+                yield batch
+                if control.stop_reason:  # only step() sets it, so never amid accumulation
+                    return
+                timeline.fetch_began = began = clock()
+            timeline.data_seconds += clock() - began
+        except RuntimeError:
+            # Workers that were started before the run die of a signal to the whole group.
+            if not (run.signals.received and run.peers.size == 1):
+                raise
+            self._dispatcher.cross("between", {"stop:signal"})
+            return
+        finally:
+            if number == passes.begun:  # an abandoned pass may be collected much later
+                passes.leave()
+        self._end_pass(loader, this)
+
+    def before_step(self) -> None:
+        """For a step that finds the loop in a pause."""
+        run = self._run
+        run.check_live("step()")
+        if run.timeline.pause != "other":
+            raise RuntimeError(
+                "step() counts a training step, so it can't come inside an evaluation or a save. "
+                "For scalars there, use record()"
+            )
+        with run.lock:
+            run.position.reopen_body()  # a last step on the batches left over from accumulation
+            run.timeline.end_pause_as_work(run.clock())
+        run.alarm.ring()
+
+    def after_step(self, now: float) -> Due:
+        self._passes.after_step("step", self._passes.completion(), now)
+        if self._epoch_ends_with == "step" and not self._run.control.stop_reason:
+            self._end_epoch()
+        return self._run.control.due
+
+    def finish(self, *, was_cut: bool) -> None:
+        """The orderly end of the `with`. If the data ended short of the plan, that is why."""
+        run, position = self._run, self._run.position
+        if was_cut:
+            position.reopen_body()
+        elif self._epoch_ends_with == "step" and not run.control.stop_reason:
+            self._end_epoch()
+        if not (run.control.stop_reason or was_cut):
+            if position.total_steps and self._ran_dry_at == position.step:
+                self._passes.run_out(boundary="exit")
+                return
+            had_work = not position.is_between_steps or position.total_steps
+            if not run.steps_here and had_work and not position.plan_met:
+                run.warn(f"no step was recorded: {CALL_STEP}", "no step")
+        self._dispatcher.cross("exit", self._passes.completion())
+
+    def _end_pass(self, loader: object, this: Pass) -> None:
+        run, position = self._run, self._run.position
+        if position.step > this.before.step:
+            self._training_loader = id(loader)
+        elif position.batches > this.first and self._training_loader not in (None, id(loader)):
+            position.forget_pass(this.before)
+            if self._epoch_ends_with != "body":
+                self._epoch_ends_with = None
+            run.warn(
+                "a pass over another loader took no step. If it is an evaluation, put it inside "
+                "`with rec.evaluating():`, so that it is timed as one",
+                "stray pass",
+            )
+            return
+        done, length = this.before.batches, this.before.epoch_batches
+        is_replay = this.is_resumed and done and position.batches - done == length
+        if is_replay and this.shows_length and loaders.keeps_own_place(loader):
+            run.warn(_NOT_RESTORED.format(f"{done} batches were trained on twice"))
+            this.shows_length = False
+        if not self._passes.end(this):
+            return
+        if self._epoch_ends_with == "body":
+            self._dispatcher.cross("pass_end")
+        elif position.is_between_steps or position.step == this.before.step:
+            self._end_epoch()
+        else:
+            self._epoch_ends_with = "step"
+            self._dispatcher.cross("pass_end")
+
+    def _end_epoch(self) -> None:
+        position = self._run.position
+        self._epoch_ends_with = None
+        self._ran_dry_at = position.step if position.is_drained else None
+        self._passes.end_epoch()
+
+    def _agree_on_length(self, loader: object) -> tuple[int | None, bool]:
+        """The shortest declared length, and whether every rank can be trusted to end there."""
+        declared = loaders.declared_length(loader)
+        length = -1 if declared is None else declared
+        is_stream = declared is None or not loaders.is_map_style(loader)
+        longest, least, any_stream = self._run.peers.maximum(
+            "begin a pass", [length, -length, is_stream]
+        )
+        return None if least > 0 else -least, longest == -least and not any_stream
+
+    def _open(self, loader: Iterable[T], this: Pass, *, skip: bool) -> Iterable[T]:
+        run, position = self._run, self._run.position
+        done = position.batches if this.is_resumed else 0
+        if this.is_resumed and this.before.pass_is_over and skip:
+            this.shows_length = False
+            return ()
+        may_be_spent, self._may_be_spent = self._may_be_spent and run.resumed_from, False
+        is_restored = loaders.keeps_own_place(loader)
+        if done and skip and loaders.is_unrestored(loader):
+            run.warn(_NOT_RESTORED.format("the batches that were done are skipped"))
+            is_restored = False
+        loaders.set_epoch(loader, position.epoch)
+        if done and not skip:
+            this.shows_length = False
+            position.distrust_epoch()
+        elif done and not is_restored:
+            return self._skip(loader, done)
+        is_spent = may_be_spent and not done and (is_restored or not skip)
+        return loaders.once_more_if_empty(loader) if is_spent else loader
+
+    def _skip(self, loader: Iterable[T], batches: int) -> Iterator[T]:
+        run, position, is_alone = self._run, self._run.position, self._run.peers.size == 1
+        run.outputs.emit(Skipping(batches, position.epoch, loaders.shuffles_afresh(loader)))
+        with run.pausing("startup"):
+            source, skipped = iter(loader), 0
+            for _ in islice(source, batches):
+                skipped += 1
+                run.timeline.marked = now = run.clock()
+                if is_alone and run.control.is_urgent(now):
+                    run.control.read_timers(now)
+                    self._dispatcher.cross("between", run.control.wanted() & URGENT)
+                    return source
+        if skipped < batches and is_alone:  # the loader has become shorter
+            position.batches = position.batches_at_step = skipped
+            position.distrust_epoch()
+        run.schedule.restart(run.clock())
+        return source
+
+    def _join(self, source: Iterable[T], this: Pass) -> Iterator[T]:
+        """Ends on every rank where it ends on the shortest."""
+        peers = self._run.peers
+        for batch in source:
+            if short := peers.maximum("fetch a batch", [0, 1], patient=True)[0]:
+                break
+            yield batch
+        else:
+            short, others_have_more = peers.maximum(
+                "fetch a batch", [peers.rank + 1, 0], patient=True
+            )
+            if not others_have_more:
+                return
+        this.short_rank = short - 1

@@ -1,0 +1,48 @@
+"""Puts back what extra work has changed, so that training goes on as it would have without it."""
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+
+def random_state_kept(loader: object = None) -> ExitStack:
+    """Closing it restores the global generators, and those of a DataLoader."""
+    restore = ExitStack()
+    restore.callback(random.setstate, random.getstate())
+    if numpy := sys.modules.get("numpy"):
+        restore.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
+    if torch := sys.modules.get("torch"):
+        batch_sampler = getattr(loader, "batch_sampler", None)
+        samplers = [getattr(holder, "sampler", None) for holder in (loader, batch_sampler)]
+        owned = [getattr(h, "generator", None) for h in (loader, batch_sampler, *samplers)]
+        for generator in (torch.default_generator, *owned):
+            if isinstance(generator, torch.Generator):
+                restore.callback(generator.set_state, generator.get_state())
+        if torch.cuda.is_initialized():
+            restore.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state())
+    return restore
+
+
+@contextmanager
+def modes_kept() -> Iterator[None]:
+    """Undoes `model.eval()` and a change of grad mode. No model is known, so it hooks them all."""
+    if not (torch := sys.modules.get("torch")):
+        yield
+        return
+    plain = torch.nn.Module.train
+    modes: dict[int, tuple[Any, bool]] = {}
+
+    def train(module: Any, mode: bool = True) -> Any:
+        modes.setdefault(id(module), (module, module.training))
+        return plain(module, mode)
+
+    torch.nn.Module.train = train
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        torch.nn.Module.train = plain
+        for module, mode in modes.values():
+            module.training = mode

@@ -1,0 +1,60 @@
+"""Events in words, for the log and for `Status.events`."""
+
+import logging
+from typing import NamedTuple
+
+from trainmon.core import events
+from trainmon.core.intervals import format_duration
+from trainmon.core.status import EventKind
+
+_RESHUFFLED = (
+    ". With shuffle=True these are other batches than before, unless each epoch is seeded. A "
+    "DistributedSampler(data, num_replicas=1, rank=0) keeps its order"
+)
+
+
+class Prose(NamedTuple):
+    kind: EventKind | None  # None keeps it out of the status
+    level: int  # in the log
+    text: str
+    details: str = ""  # for the log alone
+
+
+def describe(event: events.RunEvent) -> Prose:
+    match event:
+        case events.Started(host):
+            return Prose("start", logging.DEBUG, f"started on {host}")
+        case events.Resumed(step):
+            return Prose("resume", logging.DEBUG, f"resumed at step {step}")
+        case events.Skipping(batches, epoch, reshuffled):
+            text = f"skipping {batches} batches of epoch {epoch} to resume"
+            return Prose(None, logging.INFO, text, _RESHUFFLED if reshuffled else "")
+        case events.Progress() | events.Ended():  # the status says it all
+            return Prose(None, logging.INFO, "")
+        case events.Saved(checkpoint):
+            where = f" to {checkpoint.path}" if checkpoint.path else ""
+            took = format_duration(checkpoint.duration_seconds or 0.0)
+            return Prose("save", logging.INFO, f"saved step {checkpoint.step}{where} in {took}")
+        case events.SaveFailed(step, cause, seconds, traceback):
+            retry = "" if seconds is None else f", trying again in {format_duration(seconds)}"
+            text = f"the save of step {step} failed{retry}: {cause}"
+            return Prose("warning", logging.ERROR, text, f"\n{traceback}" if traceback else "")
+        case events.Evaluated(step, seconds, scores):
+            shown = ", ".join(f"{name} {value:.4g}" for name, value in scores.items())
+            text = f"evaluated step {step} in {format_duration(seconds)}"
+            return Prose("evaluate", logging.INFO if scores else logging.DEBUG, text, f": {shown}")
+        case events.EvaluationCut(step):
+            text = f"cut the evaluation at step {step} short, to save in time"
+            return Prose("evaluate", logging.INFO, text)
+        case events.Rescheduled(setting, every):
+            return Prose("schedule", logging.INFO, f"set {setting} to {every}")
+        case events.Stopping(reason):
+            return Prose("stop", logging.DEBUG, f"stopping: {reason.replace('_', ' ')}")
+        case events.Stalled(rank, phase, step, seconds, stacks):
+            text = (
+                f"{'' if rank is None else f'rank {rank} '}stalled in phase '{phase}' after "
+                f"step {step}: no progress for {format_duration(seconds)}"
+            )
+            return Prose("stall", logging.ERROR, text, f". The stacks: {stacks}")
+        case events.Warned(text):
+            return Prose("warning", logging.WARNING, text)
