@@ -14,11 +14,11 @@ from trainmon.core.state import read_state
 from trainmon.core.status import Status, exit_code
 from trainmon.loop import resume
 from trainmon.loop.dispatcher import Dispatcher
-from trainmon.loop.evaluator import CutShort
+from trainmon.loop.evaluator import CutShort, Evaluator
 from trainmon.loop.extensions import Log, watch_device
 from trainmon.loop.plain import PlainLoop
 from trainmon.loop.run import Run
-from trainmon.loop.saver import Saving
+from trainmon.loop.saver import Saver, Saving
 from trainmon.loop.services import Services
 from trainmon.loop.settings import check_callbacks, read_settings
 from trainmon.loop.snapshot import snapshot
@@ -93,8 +93,9 @@ class Recorder:
         callbacks = {kind for kind, callback in given.items() if callback is not None}
         self._run = run = Run(checked, callbacks, clock or time.monotonic, 0.0 if clock else age)
         self._at_hand = run.for_the_fast_path()
+        evaluator = Evaluator(run, evaluate, self._loop_type.scripted_evaluations)
         extensions = watch_device, Log(log)
-        self._dispatcher = Dispatcher(run, save, evaluate, extensions)
+        self._dispatcher = Dispatcher(run, Saver(run, save), evaluator, extensions)
         self._loop = self._loop_type(run, self._dispatcher)
         self._services = Services(run)
 

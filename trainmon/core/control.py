@@ -463,18 +463,17 @@ class Control:
             self._events.append(events.Rescheduled(setting, text))
         self._requests.finish(requests)
 
-    def begin_evaluation(self, intents: Intents = frozenset()) -> bool:
-        """Due or not. Returns whether every run of the script has it, so that it is planned."""
+    def begin_evaluation(self, intents: Intents = frozenset()) -> Intents:
+        """Due or not. Returns the intents that it answers."""
         intents |= self._take(of_kind(self._due, "evaluate"))
         self._evaluation = _Evaluation(intents, self._take_requests("evaluate"))
         self._cut_step = None
         self._restart_timer("evaluate")
-        is_planned = not intents or bool(intents & PLANNED)
-        if is_planned:
+        if not intents or intents & PLANNED:
             self._evaluated_step = self._position.step
         if "evaluate:epoch" in intents and self._position.closes_epoch:
             self._evaluated_epoch = self._position.epoch + 1
-        return is_planned
+        return intents
 
     def record_evaluation(
         self, outcome: events.Evaluated | events.EvaluationCut | str, now: float

@@ -26,6 +26,7 @@ TABLE: dict[Intent, Row] = {
     "evaluate:steps": Row("evaluate", planned=True),
     "evaluate:epoch": Row("evaluate", planned=True, merges=True),
     "evaluate:framework": Row("evaluate", planned=True, merges=True),  # it will do so by itself
+    "evaluate:delegated": Row("evaluate", planned=True),  # a framework's own, for trainmon to start
     "evaluate:time": Row("evaluate", merges=True),
     "evaluate:request": Row("evaluate", merges=True),
     "save:request": Row("save", "request", prompt=True),
@@ -63,4 +64,5 @@ def label(intents: Intents) -> Any:
 PROMPT = where(lambda row: row.prompt)
 URGENT = where(lambda row: row.urgent)
 PLANNED = where(lambda row: row.planned)
+FRAMEWORKS = frozenset({"evaluate:framework", "evaluate:delegated"})
 MERGING = where(lambda row: row.merges)

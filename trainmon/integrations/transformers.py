@@ -251,7 +251,7 @@ class TrainmonCallback(TrainerCallback):
         self._do(log=log)
         ends_epoch = state.epoch % 1 == 0 and state.epoch >= (args.eval_delay or 0)
         later = "evaluate:framework" if ends_epoch and args.eval_strategy == "epoch" else None
-        session.prepare_step(state.global_step, "evaluate:steps" if evaluate else later)
+        session.prepare_step(state.global_step, "evaluate:delegated" if evaluate else later)
         self.recorder.step(
             samples=self._samples, tokens=tokens, loss=self._loss, learning_rate=learning_rate
         )

@@ -1,6 +1,6 @@
 """Carries out `Control`'s actions on the training thread, and reports how they turned out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from trainmon.core import actions
@@ -24,14 +24,9 @@ TICK_STEPS = 1024
 
 class Dispatcher:
     def __init__(
-        self,
-        run: Run,
-        save: Callable[[int], object] | None,
-        evaluate: Callable[[int], object] | None,
-        extensions: Sequence[Extension],
+        self, run: Run, saver: Saver, evaluator: Evaluator, extensions: Sequence[Extension]
     ) -> None:
-        self._run, self.extensions = run, extensions
-        self.saver, self.evaluator = Saver(run, save), Evaluator(run, evaluate)
+        self._run, self.saver, self.evaluator, self.extensions = run, saver, evaluator, extensions
 
     def cross(self, boundary: Boundary, intents: Intents = frozenset()) -> None:
         """Every rank comes here at the same point of its loop, with the same intents."""

@@ -20,15 +20,22 @@ class CutShort(BaseException):
 
 @dataclass
 class _Evaluation:
-    is_planned: bool
+    is_scripted: bool
     quorum: int | None  # it can be cut once this many ranks are in a pass; with None, never
     random_state: ExitStack
     scores: Mapping[str, float] = field(default_factory=dict)
 
 
 class Evaluator:
-    def __init__(self, run: Run, callback: Callable[[int], object] | None) -> None:
-        self._run, self.callback = run, callback
+    """An evaluation may change the random state only if the script has it without trainmon too.
+
+    Those are the ones that nothing asked for, and those with a `scripted` intent.
+    """
+
+    def __init__(
+        self, run: Run, callback: Callable[[int], object] | None, scripted: Intents
+    ) -> None:
+        self._run, self.callback, self._scripted = run, callback, scripted
         self.current: _Evaluation | None = None
         self._passes = 0, 0  # a step, and how many passes have begun at it
 
@@ -37,7 +44,7 @@ class Evaluator:
         try:
             with (
                 self._timed(frozenset(), quorum=1) as evaluation,
-                nullcontext() if evaluation.is_planned else modes_kept(),
+                nullcontext() if evaluation.is_scripted else modes_kept(),
             ):
                 evaluation.scores = self._publish(self._call(optional))
         except CutShort:
@@ -82,8 +89,9 @@ class Evaluator:
     def _timed(self, intents: Intents, quorum: int | None) -> Iterator[_Evaluation]:
         run, step = self._run, self._run.position.step
         with run.controlling() as control:
-            is_planned = control.begin_evaluation(intents)
-        self.current = evaluation = _Evaluation(is_planned, quorum, random_state_kept())
+            intents = control.begin_evaluation(intents)
+        is_scripted = not intents or bool(intents & self._scripted)
+        self.current = evaluation = _Evaluation(is_scripted, quorum, random_state_kept())
         outcome: Evaluated | EvaluationCut | str
         try:
             with run.pausing("evaluate") as pause:
@@ -98,7 +106,7 @@ class Evaluator:
         finally:
             self.current = None
             # Or the weights would depend on when a timer fired, or a request or a signal came.
-            if not is_planned or isinstance(outcome, EvaluationCut):
+            if not is_scripted or isinstance(outcome, EvaluationCut):
                 evaluation.random_state.close()
             with run.controlling() as control:
                 control.record_evaluation(outcome, run.clock())

@@ -13,7 +13,7 @@ from typing import Any
 
 from trainmon.core.actions import Due
 from trainmon.core.control import Boundary
-from trainmon.core.intents import Intent
+from trainmon.core.intents import FRAMEWORKS, Intent
 from trainmon.core.intervals import Every
 from trainmon.core.state import Extras, read_state
 from trainmon.core.status import Checkpoint
@@ -24,6 +24,8 @@ from trainmon.loop.run import Run
 
 
 class FrameworkSession(PlainLoop):
+    scripted_evaluations = FRAMEWORKS
+
     def __init__(self, run: Run, dispatcher: Dispatcher) -> None:
         super().__init__(run, dispatcher)
         self.warn = run.warn

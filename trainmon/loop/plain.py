@@ -6,7 +6,7 @@ from typing import Literal, TypeVar
 
 from trainmon.core.actions import Due
 from trainmon.core.events import Skipping
-from trainmon.core.intents import URGENT
+from trainmon.core.intents import PLANNED, URGENT
 from trainmon.loop.dispatcher import Dispatcher
 from trainmon.loop.passes import CALL_STEP, Pass, PassTracker
 from trainmon.loop.run import Run
@@ -22,6 +22,8 @@ _NOT_RESTORED = (
 
 
 class PlainLoop:
+    scripted_evaluations = PLANNED
+
     def __init__(self, run: Run, dispatcher: Dispatcher) -> None:
         self._run, self._dispatcher = run, dispatcher
         self._passes = PassTracker(run, dispatcher)
