@@ -77,7 +77,7 @@ def test_a_bad_parameter_is_named_and_commands_nothing(run, client):
 )
 def test_a_stop_saves_unless_told_not_to(run, client, query, body, saves):
     assert client.post(f"/stop{query}", content=body, headers=SIGNED).status_code == 202
-    assert run.requests.intents() == {"stop:requested", *saves * ["save:final"]}
+    assert run.requests.intents() == {"stop:requested" if saves else "stop:unsaved"}
 
 
 def test_a_contradiction_or_an_unknown_parameter_commands_nothing(run, client):

@@ -61,10 +61,7 @@ def test_two_runs_that_ask_for_one_port_both_serve_and_take_their_own_commands(r
     with other.server(port=server.port) as second:
         assert second.port != server.port
         read_to_end(connect(second, raw_command("/stop")))
-    assert (run.requests.intents(), other.requests.intents()) == (
-        set(),
-        {"stop:requested", "save:final"},
-    )
+    assert (run.requests.intents(), other.requests.intents()) == (set(), {"stop:requested"})
 
 
 def test_an_ipv6_address_comes_in_brackets(run):
