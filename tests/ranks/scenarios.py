@@ -10,7 +10,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -192,11 +192,15 @@ def meetings(kind):
     return purposes.count("fetch a batch")
 
 
+@contextmanager
 def group_with(intents):
     from trainmon.core.stragglers import Report
     from trainmon.runtime.distributed.group import Group
 
-    return Group(intents, finished_steps=int, report=Report, wake_loop=int, per_rank=False)
+    group = Group(intents, finished_steps=int, report=Report, wake_loop=int, per_rank=False)
+    with closing(group):
+        group.connect()
+        yield group
 
 
 def union():

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 from hypothesis import given
@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from tests.runs import URL, a_status
 from tests.support import eventually
+from trainmon.core.events import Ended, Evaluated, Progress, Saved, SaveFailed, Started, Warned
 from trainmon.core.status import Checkpoint
 from trainmon.runtime.terminal import bar, text
 from trainmon.runtime.terminal.console import Console
@@ -19,6 +20,7 @@ from trainmon.runtime.terminal.stderr import shared
 
 logger = logging.getLogger("trainmon")
 
+ANNOUNCEMENT_LINES = 3
 TRAINING = a_status(
     step=250,
     total_steps=1000,
@@ -60,18 +62,40 @@ def fresh_process(stream=None):
 
 
 def console(**options):
-    return Console(lambda: TRAINING, **options)
+    return closing(Console(lambda: TRAINING, **options))
+
+
+def started(url=None):
+    return Started("node1", url, url, None)
 
 
 def test_the_log_line_has_the_eta_with_its_interval():
     with fresh_process() as stderr, console() as out:
-        out.log_line(TRAINING)
-        out.log_line(a_status())
+        out.write([Progress()], TRAINING)
+        out.write([Progress()], a_status())
     assert stderr.getvalue().splitlines() == [
         "trainmon: step 250/1000 (25%), loss 2.346, 500ms/step, 12.3k tokens/s, "
         "ETA 6m 15s (5m 50s to 7m 00s)",
         "trainmon: step 0",
     ]
+
+
+@pytest.mark.parametrize(
+    ("event", "line"),
+    [
+        (Saved(Checkpoint(7, "/ckpt/7", 0.0, 2.0)), "saved step 7 to /ckpt/7 in 2s"),
+        (
+            SaveFailed(7, "OSError: full", 5.0, ""),
+            "error: the save of step 7 failed, trying again in 5s: OSError: full",
+        ),
+        (Evaluated(7, 3.0, {"score": 0.5}), "evaluated step 7 in 3s: score 0.5"),
+        (Warned("look out"), "warning: look out"),
+    ],
+)
+def test_an_event_is_one_line(event, line):
+    with fresh_process() as stderr, console() as out:
+        out.write([event], TRAINING)
+    assert stderr.getvalue() == f"trainmon: {line}\n"
 
 
 def test_the_summary_says_why_it_ended_and_where_the_time_went():
@@ -94,9 +118,7 @@ def test_users_text_stays_text():
     odd = "[red]%s\x1b[2J\n\x9b\udc80"
     status = a_status(name=odd, error=odd, scalars={odd: 1}, last_checkpoint=Checkpoint(1, odd))
     with fresh_process() as stderr, console() as out:
-        out.announce(odd, None, None)
-        out.log_line(status)
-        out.summarise(status)
+        out.write([started(), Progress(), Ended()], status)
     assert stderr.getvalue().count(r"[red]%s\x1b[2J\n\x9b\udc80") == 5
     assert stderr.getvalue().replace("\n", "").isprintable()
 
@@ -104,8 +126,8 @@ def test_users_text_stays_text():
 def test_the_announcement_offers_curl_only_with_a_server(monkeypatch):
     monkeypatch.delenv("TRAINMON_DIR")
     with fresh_process() as stderr, console() as out:
-        out.announce("my run", None, None)
-        out.announce("gpt", URL, None)
+        out.write([started()], a_status(name="my run"))
+        out.write([started(URL)], TRAINING)
     assert stderr.getvalue().splitlines() == [
         "trainmon: my run is running",
         "To save a checkpoint now:",
@@ -146,48 +168,52 @@ def test_a_user_who_asked_for_quiet_gets_it(when, name):
 def test_overlapping_consoles_log_once_and_leave_nothing_behind():
     threads = threading.enumerate()
     with fresh_process(Terminal()) as stderr:
-        first, second = console().__enter__(), console().__enter__()
-        first.start_bar()
-        second.start_bar()
+        first, second = Console(a_status), Console(a_status)
+        first.write([started()], TRAINING)
+        second.write([started()], TRAINING)
         logger.info("both")
-        first.__exit__()
+        first.close()
         logger.info("second")
-        second.__exit__()
+        second.close()
         logger.info("neither")
         assert (logger.handlers, logger.filters, logger.level) == ([], [], logging.NOTSET)
-    assert stderr.lines() == ["trainmon: both", "trainmon: second", ""]
+    assert stderr.lines()[ANNOUNCEMENT_LINES * 2 :] == ["trainmon: both", "trainmon: second", ""]
     assert set(threading.enumerate()) <= set(threads)
 
 
 def test_other_ranks_show_only_errors():
     with fresh_process(Terminal()) as stderr, console(leader=False, progress=True) as out:
-        out.start_bar()
-        out.announce("gpt", URL, None)
+        out.write([started(URL), SaveFailed(7, "it failed on rank 0", 5.0, None)], TRAINING)
         logger.warning("the same on every rank")
         logger.error("only here")
-    assert not out.has_bar
     assert stderr.getvalue() == "trainmon: error: only here\n"
 
 
 @pytest.mark.parametrize(
-    ("stream", "progress", "expected"),
-    [(Terminal, None, True), (Terminal, False, False), (io.StringIO, None, False)],
+    ("stream", "options", "has_lines"),
+    [
+        (Terminal, {}, False),
+        (Terminal, {"lines_beside_bar": True}, True),
+        (Terminal, {"progress": False}, True),
+        (io.StringIO, {}, True),
+    ],
 )
-def test_the_bar_is_on_at_a_terminal(stream, progress, expected):
-    with fresh_process(stream()):
-        assert console(progress=progress).has_bar is expected
+def test_at_a_terminal_the_bar_takes_the_place_of_log_lines(stream, options, has_lines):
+    with fresh_process(stream()) as stderr, console(**options) as out:
+        out.write([started(), Progress()], TRAINING)
+    assert ("trainmon: step 250" in stderr.getvalue()) is has_lines
 
 
 def test_log_lines_pass_above_the_bar():
     with fresh_process(Terminal()) as stderr, console() as out:
         stdout = sys.stdout
-        out.start_bar()
+        out.write([started()], TRAINING)
         eventually(lambda: "250/1000  ETA 6m 15s (5m 50s to 7m 00s)  loss" in stderr.getvalue())
         assert (sys.stdout, sys.stderr) == (stdout, stderr)
         for _ in range(3000):
             logger.info("hello")
         assert "250/1000" in stderr.lines()[-1]
-    assert stderr.lines() == ["trainmon: hello"] * 3000 + [""]
+    assert stderr.lines()[ANNOUNCEMENT_LINES:] == ["trainmon: hello"] * 3000 + [""]
     assert "\x1b[?25l" not in stderr.getvalue()  # a hidden cursor would outlive a SIGKILL
 
 
@@ -218,14 +244,14 @@ def test_a_broken_stderr_changes_not_even_the_exit_code(fault):
     script = f"""
 import os, sys, time
 from tests.runs import a_status
+from trainmon.core.events import Ended, Progress, Started
 from trainmon.runtime.terminal.console import Console
-from trainmon.runtime.terminal.stderr import shared
-with Console(a_status, progress=True) as console:
-    console.start_bar()
-    {fault}
-    time.sleep(0.3)
-    console.log_line(a_status())
-    console.summarise(a_status())
+console = Console(a_status, progress=True, lines_beside_bar=True)
+console.write([Started("node1", None, None, None)], a_status())
+{fault}
+time.sleep(0.3)
+console.write([Progress(), Ended()], a_status())
+console.close()
 sys.exit(75)
 """
     reader, writer = os.pipe()

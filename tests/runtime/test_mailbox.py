@@ -39,11 +39,11 @@ def test_a_command_is_submitted_once_and_its_reply_follows_it(send, serve, reque
     assert [letter.reply()[key] for key in ("state", "step", "path")] == ["done", 12, "/ckpt/12"]
 
 
-@pytest.mark.parametrize("save", [True, False])
-def test_a_stop_says_whether_to_save(send, serve, requests, save):
+@pytest.mark.parametrize(("save", "intent"), [(True, "stop:requested"), (False, "stop:unsaved")])
+def test_a_stop_says_whether_to_save(send, serve, requests, save, intent):
     send("stop", save=save)
     serve()
-    assert requests.intents() == {"stop:requested", *save * ["save:final"]}
+    assert requests.intents() == {intent}
 
 
 def test_the_later_change_of_schedule_wins(send, serve, requests):
@@ -124,7 +124,7 @@ def test_replies_do_not_pile_up(send, serve, requests, monkeypatch):
     ("action", "parameters", "stored", "intents"),
     [
         ("checkpoint", {}, {"save": True, "changes": {}}, {"save:request"}),
-        ("stop", {"save": False}, {"save": False, "changes": {}}, {"stop:requested"}),
+        ("stop", {"save": False}, {"save": False, "changes": {}}, {"stop:unsaved"}),
         (
             "schedule",
             {"log_every": "5m"},

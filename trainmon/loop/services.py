@@ -18,7 +18,6 @@ from trainmon.loop.snapshot import freeze, report, snapshot
 from trainmon.loop.watchdog import Watchdog
 from trainmon.runtime.directory.layout import TOKEN, RunDirectory
 from trainmon.runtime.distributed.peers import world_size
-from trainmon.runtime.signals import interrupts_deferred
 from trainmon.runtime.terminal.console import Console
 from trainmon.runtime.ticker import Ticker
 
@@ -52,10 +51,11 @@ class Services:
         """If this raises, `stop` undoes as much as was done."""
         run, settings = self._run, self._run.settings
         self._pid = os.getpid()
-        self._stack.enter_context(run.signals.listening())
+        with run.signals.interrupts_deferred():
+            self._stack.enter_context(run.signals.listening())
         if settings.distributed and world_size() > 1:
-            self._join_ranks()
-        with interrupts_deferred():
+            self._join_ranks()  # a long wait, which Ctrl-C must be able to end
+        with run.signals.interrupts_deferred():
             self._stack.callback(run.outputs.close)
             console = Console(
                 self._status,
@@ -92,7 +92,9 @@ class Services:
             wake_loop=run.alarm.ring,
             per_rank=run.settings.per_rank_metrics,
         )
-        run.peers = self._stack.enter_context(group)
+        self._stack.callback(group.close)
+        group.connect()
+        run.peers = group
         run.control.record_ranks(group.size)
 
     def _lead(self) -> None:

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import wait
 
 from trainmon.core.events import Stalled
 from trainmon.core.stalls import Stall
@@ -11,9 +12,11 @@ from trainmon.loop.passes import CALL_STEP
 from trainmon.loop.run import Run
 from trainmon.runtime.directory.layout import RunDirectory
 from trainmon.runtime.directory.rundir import write_stacks
+from trainmon.runtime.futures import in_background
 from trainmon.runtime.stacks import format_stacks
 
 _ABORT_SECONDS = 3.0  # also lets the other ranks write their stacks
+_WRITE_SECONDS = 1.0  # then the stacks go to the log, as the file system may be what hangs
 
 
 class Watchdog:
@@ -41,7 +44,10 @@ class Watchdog:
             run.control.abort("stalled")
             threading.Timer(_ABORT_SECONDS, os._exit, [exit_code("stalled")]).start()
         stacks = format_stacks()
-        path = write_stacks(self._folder, run.peers.rank, stacks)
+        written = in_background(
+            "stacks", lambda: write_stacks(self._folder, run.peers.rank, stacks)
+        )
+        path = written.result() if wait([written], _WRITE_SECONDS).done else None
         rank, seconds = run.peers.rank if run.peers.size > 1 else None, run.clock() - stall.since
         where = str(path) if path else f"\n{stacks}"
         run.outputs.emit(Stalled(rank, stall.phase, run.position.step, seconds, where))

@@ -18,10 +18,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from trainmon.runtime.distributed.team import Solo, Team, assemble
-from trainmon.runtime.futures import as_future, resolve
+from trainmon.runtime.futures import after, as_future
 from trainmon.runtime.inputs import local_folder
 
 logger = logging.getLogger("trainmon")
@@ -58,19 +59,7 @@ class Checkpoints:
         draft = _Draft(self.folder, step, self._keep, Solo() if alone else assemble(step))
         with draft.abandoned_on_error():
             upload = as_future(writer(draft.begin()))
-        if upload is None:
-            return draft.finish()
-
-        published: Future[Path] = Future()
-        published.set_running_or_notify_cancel()  # too late to cancel
-
-        def finish() -> Path:
-            with draft.abandoned_on_error():
-                upload.result()
-            return draft.finish()
-
-        upload.add_done_callback(lambda _: resolve(published, finish))
-        return published
+        return after(upload, partial(draft.finish, upload)) if upload else draft.finish()
 
 
 class _Draft:
@@ -91,8 +80,10 @@ class _Draft:
             raise FileNotFoundError(f"{self._folder} is not the folder that rank 0 saves to")
         return self._contents
 
-    def finish(self) -> Path:
+    def finish(self, upload: Future[object] | None = None) -> Path:
         with self.abandoned_on_error():
+            if upload:
+                upload.result()
             self._team.meet("write")
             if self._team.first_on_host:  # fsync reaches only its own host's cache
                 _flush_tree(self._contents)

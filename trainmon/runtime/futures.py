@@ -6,7 +6,9 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 def as_future(result: object) -> Future[Any] | None:
@@ -17,25 +19,39 @@ def as_future(result: object) -> Future[Any] | None:
     work: Any = getattr(result, "upload_completion", result)  # async_save's response
     if isinstance(work, Future):
         return work
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()  # the work goes on, so it is too late to cancel
     calls_back = _has(work, "add_done_callback")
     if calls_back and (outcome := getattr(work, "result", None) or getattr(work, "wait", None)):
-        work.add_done_callback(lambda _: resolve(future, outcome))
-    elif calls_back or inspect.isawaitable(work):
+        return after(work, outcome)
+    if calls_back or inspect.isawaitable(work):
         raise TypeError(f"a background save returns a concurrent.futures.Future, not {work!r}")
-    elif outcome := _blocking_call(work):
-        # The thread lets go of the work before the future resolves. Afterwards the interpreter
-        # may be exiting, and a daemon thread that frees a torch object then aborts the process.
-        held = [outcome]
-        arguments = future, lambda: held.pop()()
-        threading.Thread(None, resolve, "trainmon-save", arguments, daemon=True).start()
-    else:
-        return None
+    outcome = _blocking_call(work)
+    return in_background("save", outcome) if outcome else None
+
+
+def after(work: Any, outcome: Callable[[], T]) -> Future[T]:
+    """The result of `outcome`, which is called once `work` is done."""
+    future = _running_future()
+    work.add_done_callback(lambda _: _resolve(future, outcome))
     return future
 
 
-def resolve(future: Future[Any], outcome: Callable[[], object]) -> None:
+def in_background(name: str, outcome: Callable[[], T]) -> Future[T]:
+    """The result of `outcome`, on a thread that does not hold up the exit as an executor's does."""
+    # The thread lets go of the work before the future resolves. Afterwards the interpreter may be
+    # exiting, and a daemon thread that frees a torch object then aborts the process.
+    future, held = _running_future(), [outcome]
+    arguments = future, lambda: held.pop()()
+    threading.Thread(target=_resolve, args=arguments, name=f"trainmon-{name}", daemon=True).start()
+    return future
+
+
+def _running_future() -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()  # the work goes on, so it is too late to cancel
+    return future
+
+
+def _resolve(future: Future[Any], outcome: Callable[[], object]) -> None:
     try:
         result = outcome()
     except BaseException as error:  # torch's CheckpointException is no Exception

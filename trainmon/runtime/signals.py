@@ -30,7 +30,7 @@ class Signals:
     @contextmanager
     def listening(self) -> Iterator[None]:
         """On leaving, restores the earlier handlers and calls those whose signal came."""
-        if threading.current_thread() is not threading.main_thread():
+        if not _is_main_thread():
             if self._numbers:
                 logger.info("only the main thread can handle signals, so none will save this run")
             yield
@@ -49,6 +49,21 @@ class Signals:
                 previous = self._previous[signal.Signals(number)]
                 if callable(previous) and previous is not signal.default_int_handler:
                     previous(number, None)
+
+    @contextmanager
+    def interrupts_deferred(self) -> Iterator[None]:
+        """Ctrl-C takes effect at the end, and so never between a start and its clean-up."""
+        previous, came = signal.getsignal(signal.SIGINT), []
+        if signal.SIGINT in self._numbers or not callable(previous) or not _is_main_thread():
+            yield
+            return
+        try:
+            signal.signal(signal.SIGINT, lambda number, frame: came.append(number))
+            yield
+        finally:
+            signal.signal(signal.SIGINT, previous)
+            if came:
+                previous(signal.SIGINT, None)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.received = self.received or signal.Signals(number)
@@ -77,20 +92,8 @@ class Signals:
                 signal.signal(number, previous)
 
 
-@contextmanager
-def interrupts_deferred() -> Iterator[None]:
-    """Ctrl-C takes effect at the end, so that it never lands between a start and its clean-up."""
-    previous, came = signal.getsignal(signal.SIGINT), []
-    if not callable(previous) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    signal.signal(signal.SIGINT, lambda number, frame: came.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-        if came:
-            previous(signal.SIGINT, None)
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def _after_fork_in_child() -> None:

@@ -7,7 +7,6 @@ cluster file systems often lack.
 
 import itertools
 import json
-import logging
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -29,9 +28,8 @@ from trainmon.runtime.directory.layout import (
 )
 from trainmon.runtime.directory.mailbox import COMMANDS, REPLIES, Mailbox
 from trainmon.runtime.directory.owner import Owner
+from trainmon.runtime.once import Once
 from trainmon.runtime.terminal.text import outcome
-
-logger = logging.getLogger("trainmon")
 
 
 class RunFolder:
@@ -44,19 +42,20 @@ class RunFolder:
         self.token_path = self.path / TOKEN
         self._target_path = directory.target(self.path)
         self._mailbox = Mailbox(self.path, owner.process_id)
-        self._warned = self._closed = False
+        self._warn, self._closed = Once(), False
 
     @classmethod
     def claim(cls, name: str, *, job_id: str | None = None) -> "RunFolder":
         """Takes `name`, or the first of name-2, name-3, ... that no live run has."""
         directory, owner = RunDirectory(), Owner.this_process(name, job_id)
-        folder, suffixes = cls(directory, owner), itertools.count(2)
-        try:
-            while not folder._hold():
-                folder = cls(directory, replace(owner, name=f"{name}-{next(suffixes)}"))
-            directory.prune()
-        except OSError as error:
-            folder._warn(error)
+        for suffix in itertools.count(2):
+            folder = cls(directory, owner)
+            with folder._warning_once():
+                if not folder._hold():
+                    owner = replace(owner, name=f"{name}-{suffix}")
+                    continue
+                directory.prune()
+            break
         return folder
 
     def publish(self, status: Status, *, url: str | None = None, token: str | None = None) -> None:
@@ -120,11 +119,13 @@ class RunFolder:
                 return True
             is_free = holder.state() != "live" or self._owner.is_requeue_of(holder.owner)
             return is_free and self._take(holder.claim_number + 1)
-        # A claim that can't be read is being written right now, unless it is old.
         number = max(layout.claim_numbers(self.path), default=0)
-        quiet_seconds = layout.quiet_seconds(
-            layout.claim_path(self.path, number), *([self.path / STATUS] if number else [])
-        )
+        claim = layout.claim_path(self.path, number)
+        if claim.exists() and not claim.is_file():
+            self._warn(f"ignoring {claim}, which is not a regular file", "claim")
+            return self._take(number + 1)
+        # A claim that can't be read is being written right now, unless it is old.
+        quiet_seconds = layout.quiet_seconds(claim, *([self.path / STATUS] if number else []))
         return quiet_seconds >= layout.SILENT_SECONDS and self._take(number + 1)
 
     def _take(self, number: int) -> bool:
@@ -162,16 +163,10 @@ class RunFolder:
         try:
             yield
         except OSError as error:
-            self._warn(error)
-
-    def _warn(self, error: OSError) -> None:
-        warned, self._warned = self._warned, True
-        if not warned:
-            logger.warning(
-                "can't publish this run in %s (%s). Training goes on, but the trainmon command "
-                "and Prometheus may not find it. TRAINMON_DIR chooses another directory",
-                self._directory.path,
-                error,
+            self._warn(
+                f"can't publish this run in {self._directory.path} ({error}). Training goes on, "
+                "but the trainmon command and Prometheus may not find it. TRAINMON_DIR chooses "
+                "another directory"
             )
 
 

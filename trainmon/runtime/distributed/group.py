@@ -70,28 +70,22 @@ class Group(Peers):
         )
         self._bell = Channel(self.rank, lambda: "the run has ended" if self._closing else None)
         self._meeting = Channel(self.rank, self._stranded)
-        self._listener: threading.Thread | None = None
+        self._listener = threading.Thread(target=self._listen, name="trainmon-ranks", daemon=True)
 
-    def __enter__(self) -> "Group":
-        """Waits for all ranks. If that fails or is interrupted, nothing is left behind."""
-        try:
-            Tree(self._store, self.rank, self.size).connect(self._bell, self._meeting)
-            hosts = self._meeting.gather(socket.gethostname())
-            self._stragglers = Stragglers(hosts, per_rank=self._per_rank)
-            self._meeting.broadcast(None)  # no rank goes on until the whole tree stands
-            self._listener = threading.Thread(None, self._listen, "trainmon-ranks", daemon=True)
-            self._listener.start()
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
+    def connect(self) -> None:
+        """Waits for all ranks. If that fails or is interrupted, `close` leaves nothing behind."""
+        Tree(self._store, self.rank, self.size).connect(self._bell, self._meeting)
+        hosts = self._meeting.gather(socket.gethostname())
+        self._stragglers = Stragglers(hosts, per_rank=self._per_rank)
+        self._meeting.broadcast(None)  # no rank goes on until the whole tree stands
+        self._listener.start()
 
-    def __exit__(self, *exc_info: object) -> None:
-        """Starts no collective, as this also follows an exception. A second call does no harm."""
+    def close(self) -> None:
+        """Starts no collective, as this also follows an exception."""
         self._closing = True
         self._nudged.set()
         self._meeting.close()
-        if self._listener and self._listener.is_alive():
+        if self._listener.is_alive():
             self._listener.join()
         self._bell.close()
         # These lead to the recorder, which would keep the user's model alive in a reference cycle.

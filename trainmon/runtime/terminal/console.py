@@ -41,6 +41,7 @@ class Console:
 
     def write(self, happened: Sequence[events.RunEvent], status: Status, /) -> None:
         for event in happened:
+            stderr.wait_for_room()  # on this thread a line can wait, where another would drop it
             match event:
                 case events.Started(_, url, _, token_path):
                     _announce(status.name, url, token_path)
