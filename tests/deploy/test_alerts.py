@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.deploy.histories import MINUTE, TICK, down, gives, process, replay, side_by_side, switch
+from tests.deploy.scenarios import MINUTE, TICK, down, gives, process, replay, side_by_side, switch
 from tests.deploy.shipped import ALERTS, DEPLOY, read_yaml
 from tests.support import ROOT, program
 
@@ -22,24 +22,24 @@ def ever_fired(matcher=""):
 
 class Case(NamedTuple):
     alert: str
-    history: list
+    scenario: list
     delay: int
     summary: str
     labels: dict = {}  # noqa: RUF012
 
 
-def vanished(history):
-    return Case("RunVanished", history, 3 * MINUTE, "gpt stopped answering without having ended")
+def vanished(scenario):
+    return Case("RunVanished", scenario, 3 * MINUTE, "gpt stopped answering without having ended")
 
 
 def not_finite(value):
-    history = process(loss=switch(T, 2.5, value))
+    scenario = process(loss=switch(T, 2.5, value))
     summary = "train/Loss of gpt is not finite"
-    return Case("LossNotFinite", history, MINUTE, summary, {"name": "train/Loss"})
+    return Case("LossNotFinite", scenario, MINUTE, summary, {"name": "train/Loss"})
 
 
-def slower(history):
-    return Case("ThroughputDropped", history, 15 * MINUTE, "gpt is at 62.5% of its usual speed")
+def slower(scenario):
+    return Case("ThroughputDropped", scenario, 15 * MINUTE, "gpt is at 62.5% of its usual speed")
 
 
 TROUBLE = {
@@ -183,7 +183,7 @@ def test_each_alert_fires_on_time_and_alone(tmp_path):
         )
     replay(
         tmp_path,
-        side_by_side({title: case.history for title, case in TROUBLE.items()}),
+        side_by_side({title: case.scenario for title, case in TROUBLE.items()}),
         promql_expr_test=timing,
         alert_rule_test=[
             {"alertname": name, "eval_time": f"{LATER}s", "exp_alerts": alerts}

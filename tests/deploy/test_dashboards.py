@@ -3,12 +3,11 @@ from itertools import product
 
 import pytest
 
-from tests.deploy.histories import MINUTE, TICK, gives, process, replay, switch
+from tests.deploy.scenarios import MINUTE, TICK, gives, process, replay, switch
 from tests.deploy.shipped import BOARDS, RULES, expressions, interpolate, panels, targets, variables
+from tests.server.series import SERIES
 from trainmon.core.status import PHASES, STOP_REASONS
-from trainmon.server.catalogue import METRICS
 
-CATALOGUE = {name: metric for metric in METRICS for name in metric.series_names}
 SELECTOR = re.compile(r"\b(trainmon_\w+)(?:\{([^}]*)\})?")
 # Lists of labels, and strings outside a selector: a state set's label is named like its metric.
 NO_SERIES = re.compile(r'\b(by|on) \([^)]*\)|, "\w+"')
@@ -36,7 +35,7 @@ def test_queries_use_the_catalogue_as_it_is_meant(source):
     assert found
     for expression in found:
         for name, matchers in selectors(expression):
-            metric = CATALOGUE[name]
+            metric = SERIES[name]
             assert set(re.findall(r'(\w+)[=!~]+"', matchers)) <= {"run", *metric.labels}
             under_rate = len(re.findall(rf"(rate|increase)\({name}\b", expression))
             is_counter = metric.kind in ("counter", "histogram")
@@ -124,9 +123,9 @@ def test_the_phase_follows_a_run_through_a_kill_and_a_restart(board, title, tmp_
 
 @pytest.mark.slow
 def test_a_killed_run_still_shows_what_was_lost(tmp_path):
-    history = process(end=MINUTE, unsaved_seconds=900) + process(
+    scenario = process(end=MINUTE, unsaved_seconds=900) + process(
         "node2", start=2 * MINUTE, end=3 * MINUTE, unsaved_seconds=40
     )
     expression = interpolate(targets("run")["Unsaved work", "A"]["expr"], "gpt")
     checks = [gives(expression, 30 * MINUTE, {'{run="gpt"}': 40})]
-    replay(tmp_path, history, rules=False, promql_expr_test=checks)
+    replay(tmp_path, scenario, rules=False, promql_expr_test=checks)

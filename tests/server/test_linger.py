@@ -1,6 +1,6 @@
 import json
 import subprocess
-import time
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -45,15 +45,16 @@ def test_each_scraper_is_awaited_until_it_has_seen_the_end():
     assert not scrapers.expected(11, 30)
 
 
-def test_only_prometheus_is_awaited_and_no_longer_than_allowed(server, client, monkeypatch):
+def test_only_prometheus_is_awaited_and_no_longer_than_allowed(server, client, clock, monkeypatch):
+    fake_time = SimpleNamespace(monotonic=clock, sleep=clock.advance)
+    monkeypatch.setattr("trainmon.server.app.time", fake_time)
+    monkeypatch.setattr("trainmon.server.thread.time", fake_time)
     client.get("/metrics")
-    with monkeypatch.context() as patch:
-        patch.setattr(time, "sleep", lambda seconds: pytest.fail("it waited for curl"))
-        server.linger()
+    server.linger()
+    assert clock.now == 0
     client.get("/metrics", headers={"User-Agent": "Prometheus/2.42.0"})
-    began = time.monotonic()
-    server.linger(max_seconds=0.2)
-    assert 0.2 <= time.monotonic() - began < 15
+    server.linger(max_seconds=3)
+    assert clock.now == pytest.approx(3, abs=0.1)
 
 
 @pytest.mark.slow

@@ -12,10 +12,10 @@ from prometheus_client.openmetrics import exposition as openmetrics
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from tests.server.fake_run import FULL, NEW
+from tests.server.series import SERIES
 from tests.support import ROOT, program
 from trainmon.core.status import TRIGGERS
-from trainmon.server.catalogue import METRICS
-from trainmon.server.exposition import Exposition
+from trainmon.server.exposition import StatusCollector
 from trainmon.server.reference import reference
 from trainmon.version import __version__
 
@@ -28,7 +28,7 @@ def parse(text):
 
 
 def samples(status):
-    return parse(openmetrics.generate_latest(Exposition().of(status)).decode())
+    return parse(openmetrics.generate_latest(StatusCollector(status, {})).decode())
 
 
 def values(status, name, label):
@@ -56,7 +56,7 @@ def test_openmetrics_has_every_metric_and_each_series_names_the_run(client):
     response = client.get("/metrics", headers={"Accept": "application/openmetrics-text"})
     assert response.headers["content-type"].startswith("application/openmetrics-text")
     found = parse(response.text)
-    assert {s.name for s in found} == {name for m in METRICS for name in m.series_names}
+    assert {s.name for s in found} == SERIES.keys()
     assert {s.labels["run"] for s in found} == {"tiny-gpt"}
 
 
@@ -80,11 +80,11 @@ def test_nan_and_the_infinities_survive():
 
 
 def test_the_start_time_does_not_waver():
-    exposition = Exposition()
+    constants = {}
     line = b'trainmon_start_timestamp_seconds{run="tiny-gpt"} 9.9999993e+08\n'
-    assert line in generate_latest(exposition.of(FULL))
+    assert line in generate_latest(StatusCollector(FULL, constants))
     clock_jumped = dataclasses.replace(FULL, timestamp_seconds=1e9 + 3600)
-    assert line in generate_latest(exposition.of(clock_jumped))
+    assert line in generate_latest(StatusCollector(clock_jumped, constants))
 
 
 @settings(max_examples=25)

@@ -1,11 +1,11 @@
 import asyncio
-import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from tests.server.fake_run import SIGNED, connect, raw_request, read_to_end
-from tests.support import FakeClock, missing
+from tests.support import FakeClock
 from trainmon.server import limits, pacing
 from trainmon.server.pacing import SAVINGS_SECONDS, SHARE, Budget, PacedSelector, SharedRender
 
@@ -44,7 +44,7 @@ def test_a_full_garbage_collection_delays_no_reader(budget, cpu):
 
 
 def test_the_loop_sleeps_only_past_the_overdraft(budget, clock, cpu, monkeypatch):
-    monkeypatch.setattr(pacing, "time", type("time", (), {"sleep": clock.advance}))
+    monkeypatch.setattr(pacing, "time", SimpleNamespace(sleep=clock.advance))
     with PacedSelector(budget) as selector:
         for _ in range(1000):
             cpu.advance(0.002)
@@ -74,7 +74,7 @@ def test_commands_and_a_scrape_pass_the_queue_and_nothing_else_does(client, monk
         return bool(queued)
 
     monkeypatch.setattr(Budget, "turn", turn)
-    monkeypatch.setattr(limits, "_SCRAPE_GAP_SECONDS", 3600)
+    monkeypatch.setattr(limits, "SCRAPE_GAP_SECONDS", 3600)
     prometheus = {"User-Agent": "Prometheus/2.42.0"}
     assert not queues("POST", "/checkpoint", SIGNED)
     assert not queues("GET", "/metrics", prometheus)
@@ -84,21 +84,18 @@ def test_commands_and_a_scrape_pass_the_queue_and_nothing_else_does(client, monk
     assert queues("GET", "/nowhere")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("line", ["GET /metrics", "nonsense"])
-def test_a_real_server_rests_for_requests_and_for_nonsense(run, monkeypatch, line):
-    """A lower bound on time, which a busy machine only helps to meet."""
-    if not hasattr(time, "pthread_getcpuclockid"):
-        missing("a CPU clock for each thread")
-    monkeypatch.setattr(pacing, "SAVINGS_SECONDS", 0)
-    monkeypatch.setattr(pacing, "OVERDRAFT_SECONDS", 0)
-    monkeypatch.setattr(pacing, "MAX_CHARGE_SECONDS", 1)
+def test_a_real_server_rests_for_requests_and_for_nonsense(run, clock, cpu, monkeypatch, line):
+    """The clock moves only while the server rests."""
+    fake_time = SimpleNamespace(sleep=clock.advance, perf_counter=time.perf_counter)
+    monkeypatch.setattr(pacing, "time", fake_time)
+    monkeypatch.setattr(pacing, "MAX_TURN_SECONDS", 0)
+    monkeypatch.setattr("trainmon.server.thread.Budget", lambda: Budget(clock, cpu))
     data = raw_request(line, "Connection: close")
     with run.server() as server:
-        [thread] = [each for each in threading.enumerate() if each.name == "trainmon-server"]
-        cpu_clock = time.pthread_getcpuclockid(thread.ident)
-        began, cpu_before = time.monotonic(), time.clock_gettime(cpu_clock)
-        while time.clock_gettime(cpu_clock) - cpu_before < 0.05:
+        read_to_end(connect(server, data))  # the budget applies from here on
+        for _ in range(50):
+            cpu.advance(0.01)
             assert read_to_end(connect(server, data)).startswith(b"HTTP/1.1")
-        read_to_end(connect(server, data))  # answered once the others are paid for
-        assert time.monotonic() - began > 0.8 * 0.05 / SHARE
+        allowance = SAVINGS_SECONDS + pacing.OVERDRAFT_SECONDS
+        assert cpu.now == pytest.approx(clock.now * SHARE + allowance)

@@ -340,11 +340,11 @@ def test_only_a_few_may_wait_for_the_end_and_only_of_their_own_process(monkeypat
     assert (final["status"]["phase"], final["history"]["points"][-1]["step"]) == ("ended", 1)
 
 
-def test_the_history_goes_on_after_a_fault_and_warns_once(monkeypatch, caplog):
+def test_the_charts_go_on_after_a_fault_and_warn_once(monkeypatch, caplog):
     monkeypatch.setattr(page_module, "READING_SECONDS", 0.01)
     good = Status(name="run", run_id="1", host="node", timestamp_seconds=0.0, phase="data")
     readings = iter([None, None])
     address = {"host": "127.0.0.1", "port": 0}
     with Server(lambda: next(readings, good), Requests(), **address, token=None) as server:
         eventually(lambda: httpx.get(f"{server.url}/history", timeout=60).json()["points"])
-    assert caplog.text.count("history has a gap") == 1
+    assert caplog.text.count("charts have a gap") == 1

@@ -91,6 +91,7 @@ def test_a_contradiction_or_an_unknown_parameter_commands_nothing(run, client):
         ("/stop?save=", "", "save is empty"),
         ("/stop", "{save: false}", "body: Invalid JSON"),
         ("/stop", "false", "body: Invalid JSON"),
+        ("/stop", '--x\r\nContent-Disposition: form-data; name="save"', "body: Invalid JSON"),
         ("/checkpoint?wiat=60", "", "wiat: no such parameter"),
         ("/checkpoint", '{"wait": -1}', "wait: "),
     ]:
@@ -106,9 +107,9 @@ def test_a_webhook_can_ask_for_a_checkpoint(run, client, body):
 
 
 def test_the_schedule_can_come_in_the_query(run, client):
-    client.patch("/schedule?save_every=5+min", json={"log_every": "1 step"}, headers=SIGNED)
+    client.patch("/schedule?save_every=5+min", json={"log_every": "16.1k steps"}, headers=SIGNED)
     changes = run.requests.parameters(run.requests.start("schedule", 7))
-    assert changes == {"save_every": "5m", "log_every": "1 step"}
+    assert changes == {"save_every": "5m", "log_every": "16100 steps"}
 
 
 def test_a_full_queue_and_an_ended_run_refuse(run, client):
@@ -137,6 +138,7 @@ def test_a_bad_schedule_says_why_and_changes_nothing(run, client):
         '{"save_every": 500}': "save_every: 500 has no unit: write '500 steps'",
         '{"save_every": "5m", "eval_every": "auto"}': "only save_every can be 'auto'",
         '{"save_evry": "5m"}': "save_evry: ",
+        '{"eval_steps": 500}': "takes save_every, eval_every, log_every",
         json.dumps({"log_every": ["1m"] * 21}): "at most 20 intervals",
         "{}": "at least one of save_every",
         "": "at least one of save_every",
@@ -218,3 +220,17 @@ def test_head_answers_like_get_without_the_body(client):
         assert head.headers["content-type"] == get.headers["content-type"]
     assert client.head("/history").status_code == 200
     assert client.head("/stop", headers=SIGNED).status_code == 405
+
+
+def test_no_answer_may_be_cached_or_sniffed_and_the_page_has_a_policy(client):
+    for path in ["/", "/static/main.js", "/history", "/status", "/metrics", "/stacks", "/nowhere"]:
+        headers = client.get(path).headers
+        assert headers["cache-control"] == "no-store"
+        assert headers["x-content-type-options"] == "nosniff"
+    assert client.get("/").headers["content-security-policy"].startswith("default-src 'none'")
+
+
+def test_the_schema_says_which_routes_need_the_token(client):
+    paths = client.get("/openapi.json").json()["paths"]
+    routes = {f"{m.upper()} {path}": paths[path][m] for path in paths for m in paths[path]}
+    assert {name for name, route in routes.items() if "security" in route} == set(GUARDED)

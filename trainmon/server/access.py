@@ -5,7 +5,7 @@ import secrets
 import socket
 from urllib.parse import urlsplit
 
-from fastapi import HTTPException
+from fastapi import HTTPException, Request
 from starlette.datastructures import Headers
 
 
@@ -22,13 +22,15 @@ class Access:
         expected = self.token.encode(errors="surrogateescape").strip()
         return scheme.lower() == "bearer" and secrets.compare_digest(given_bytes, expected)
 
-    def refusal(self, headers: Headers) -> HTTPException:
+    async def require(self, http: Request) -> None:
+        if self.allows(http.headers):
+            return
         if self.token is None:
-            return HTTPException(403, "with the token off, other web sites can't send commands")
-        problem = "wrong" if "authorization" in headers else "missing"
+            raise HTTPException(403, "with the token off, other web sites can't send commands")
+        problem = "wrong" if "authorization" in http.headers else "missing"
         advice = f"the token is {problem}: send 'Authorization: Bearer TOKEN'"
         where = f", with the token from {self._token_hint}" if self._token_hint else ""
-        return HTTPException(401, advice + where, {"WWW-Authenticate": "Bearer"})
+        raise HTTPException(401, advice + where, {"WWW-Authenticate": "Bearer"})
 
 
 def _is_from_another_site(headers: Headers) -> bool:

@@ -21,8 +21,8 @@ from trainmon.runtime.once import Once
 from trainmon.runtime.stacks import format_stacks
 from trainmon.server.access import Access
 from trainmon.server.commands import add_route
-from trainmon.server.exposition import Exposition
-from trainmon.server.models import FRESH, Health, RunStatus, json_response, problems, strict_json
+from trainmon.server.exposition import StatusCollector
+from trainmon.server.models import Health, RunStatus, StrictJson, problems
 from trainmon.server.pacing import SharedRender
 from trainmon.server.page import page_router
 from trainmon.server.scrapers import Scrapers, is_scrape
@@ -58,9 +58,9 @@ def create_app(
 
 def _readers(status: Callable[[], Status], requests: Requests, scrapers: Scrapers) -> APIRouter:
     router = APIRouter()
-    exposition = Exposition()
+    constants: dict[str, Any] = {}
     scrape = SharedRender[tuple[bytes, bool]]()
-    status_json = SharedRender[str]()
+    status_json = SharedRender[Response]()
 
     @router.get(
         "/metrics",
@@ -73,42 +73,38 @@ def _readers(status: Callable[[], Status], requests: Requests, scrapers: Scraper
 
         def render() -> tuple[bytes, bool]:
             now = status()
-            return encode(exposition.of(now)), now.phase == "ended"
+            return encode(StatusCollector(now, constants)), now.phase == "ended"
 
         body, ended = scrape.get(http.state.asked_at, render, content_type)
         if is_scrape(http.headers):
             scraper = (http.client and http.client.host, http.headers.get("user-agent"))
             scrapers.note(scraper, time.monotonic(), saw_end=ended)
-        return Response(body, headers=FRESH, media_type=content_type)
+        return Response(body, media_type=content_type)
 
     @router.get("/status", response_model=RunStatus)
     async def get_status(http: HttpRequest) -> Response:
         """The run as of its last step."""
-        body = status_json.get(http.state.asked_at, lambda: strict_json(status().to_json()))
-        return Response(body, headers=FRESH, media_type="application/json")
+        return status_json.get(http.state.asked_at, lambda: StrictJson(status().to_json()))
 
     @router.get("/healthz", response_model=Health)
     async def get_health() -> Response:
         """Answers while the process lives, also when training has stalled."""
-        return json_response({"status": "ok"})
+        return StrictJson({"status": "ok"})
 
     @router.get("/requests/{id}", response_model=Request, responses=problems(404, 422))
     async def get_request(id: str) -> Response:
         """What has become of a command."""
         if request := requests.get(id):
-            return json_response(dataclasses.asdict(request))
+            return StrictJson(dataclasses.asdict(request))
         raise HTTPException(404, "no such request is remembered")
 
     return router
 
 
 def _guarded(requests: Requests, access: Access, closing: asyncio.Event) -> APIRouter:
-    async def authorize(http: HttpRequest) -> None:
-        if not access.allows(http.headers):
-            raise access.refusal(http.headers)
-
-    in_schema = [] if access.token is None else [Depends(HTTPBearer(auto_error=False))]
-    router = APIRouter(dependencies=[*in_schema, Depends(authorize)], responses=problems(401, 403))
+    router = APIRouter(dependencies=[Depends(access.require)], responses=problems(401, 403))
+    if access.token is not None:  # this one checks nothing: it puts the token in the schema
+        router.dependencies.append(Depends(HTTPBearer(auto_error=False)))
     for name, command in COMMANDS.items():
         add_route(router, name, command, requests, closing)
 
@@ -117,8 +113,7 @@ def _guarded(requests: Requests, access: Access, closing: asyncio.Event) -> APIR
     )
     async def get_stacks() -> Response:
         """The Python stack of each thread."""
-        text = format_stacks().encode(errors="backslashreplace")
-        return Response(text, headers=FRESH, media_type="text/plain")
+        return Response(format_stacks().encode(errors="backslashreplace"), media_type="text/plain")
 
     return router
 
@@ -139,17 +134,14 @@ def _add_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(AnyHTTPException)
     async def refused(http: HttpRequest, error: AnyHTTPException) -> Response:
-        response = json_response({"detail": error.detail}, error.status_code)
-        response.headers.update(error.headers or {})
-        return response
+        return StrictJson({"detail": error.detail}, error.status_code, error.headers)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(http: HttpRequest, error: RequestValidationError) -> Response:
-        return json_response({"detail": first_problem(error.errors())}, 422)
+        return StrictJson({"detail": first_problem(error.errors())}, 422)
 
     @app.exception_handler(Exception)
     async def broken(http: HttpRequest, error: Exception) -> Response:
         warn(f"the server failed to answer, and training goes on: {error!r}")
-        response = json_response({"detail": f"trainmon failed with {type(error).__name__}"}, 500)
-        response.headers["Connection"] = "close"  # uvicorn hangs up after a fault
-        return response
+        detail = f"trainmon failed with {type(error).__name__}"
+        return StrictJson({"detail": detail}, 500, {"Connection": "close"})  # uvicorn hangs up

@@ -5,12 +5,11 @@ The collector, docs/metrics.md and the tests of the dashboards and alerts all re
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from trainmon.core.status import PHASES, STOP_REASONS, TRIGGERS, RankStatus, Status
 from trainmon.version import __version__
-
-Kind = Literal["gauge", "counter", "histogram", "info", "stateset"]
 
 
 @dataclass(frozen=True)
@@ -18,28 +17,32 @@ class Metric:
     """`read` gives a number or, where there are labels, a mapping from label values to numbers.
 
     None, in either place, leaves the series out. A histogram reads as (buckets, count, sum).
+    Without `read`, trainmon_NAME is the field NAME of the Status.
     """
 
+    kind: Literal["gauge", "counter", "histogram", "info", "stateset"]
     name: str
-    kind: Kind
     help: str
-    read: Callable[[Status], Any]
+    read: Callable[[Status], Any] | None = None
     labels: tuple[str, ...] = ()  # besides `run`, which every series has
     constant: bool = False  # read once, so that it cannot waver between scrapes
 
-    @property
-    def series_names(self) -> tuple[str, ...]:
-        """The names under which Prometheus stores it."""
-        if self.kind == "histogram":
-            return tuple(f"{self.name}_{part}" for part in ("bucket", "count", "sum"))
-        return (self.name,)
+    def value(self, status: Status) -> Any:
+        field = self.name.removeprefix("trainmon_")
+        return self.read(status) if self.read else getattr(status, field)
 
 
-def _state_set(
+gauge = partial(Metric, "gauge")
+counter = partial(Metric, "counter")
+histogram = partial(Metric, "histogram")
+info = partial(Metric, "info")
+
+
+def state_set(
     name: str, help: str, states: Iterable[str], current: Callable[[Status], str | None]
 ) -> Metric:
     # OpenMetrics wants the label of a state set to be named after the metric.
-    return Metric(name, "stateset", help, lambda s: {x: x == current(s) for x in states}, (name,))
+    return Metric("stateset", name, help, lambda s: {x: x == current(s) for x in states}, (name,))
 
 
 def _each_rank(status: Status) -> dict[tuple[int, str], RankStatus]:
@@ -47,47 +50,37 @@ def _each_rank(status: Status) -> dict[tuple[int, str], RankStatus]:
 
 
 _RUN = (
-    Metric(
+    info(
         "trainmon_run_info",
-        "info",
         "Where the run is. run_id stays the same across restarts; job_id is Slurm's.",
         lambda s: {(s.run_id, s.host, s.job_id or "", __version__): 1},
         ("run_id", "host", "job_id", "version"),
     ),
-    _state_set(
-        "trainmon_phase",
-        "1 for what the run is doing now.",
-        (*PHASES, "ended"),
-        lambda s: s.phase,
+    state_set(
+        "trainmon_phase", "1 for what the run is doing now.", (*PHASES, "ended"), lambda s: s.phase
     ),
-    _state_set(
+    state_set(
         "trainmon_stop_reason",
         "1 for why the run stops or has stopped. All are 0 until then.",
         STOP_REASONS,
         lambda s: s.stop_reason,
     ),
-    Metric(
+    gauge(
         "trainmon_stalled",
-        "gauge",
         "1 from when the watchdog finds the current phase overdue until the run makes progress.",
-        lambda s: s.stalled,
     ),
-    Metric(
+    gauge(
         "trainmon_start_timestamp_seconds",
-        "gauge",
         "Unix time at which this process began to record. It changes at each restart.",
         lambda s: round(s.timestamp_seconds - s.elapsed_seconds, 3),
         constant=True,
     ),
-    Metric(
+    gauge(
         "trainmon_last_progress_timestamp_seconds",
-        "gauge",
         "Unix time of the latest sign of life from the loop.",
-        lambda s: s.last_progress_timestamp_seconds,
     ),
-    Metric(
+    gauge(
         "trainmon_scalar",
-        "gauge",
         "The latest value of each scalar from step(), record() or an evaluation.",
         lambda s: s.scalars,
         ("name",),
@@ -95,75 +88,58 @@ _RUN = (
 )
 
 _PROGRESS = (
-    Metric(
+    gauge(
         "trainmon_global_step",
-        "gauge",
         "Optimizer steps from the run's first start until now.",
         lambda s: s.step,
     ),
-    Metric(
+    gauge(
         "trainmon_planned_steps",
-        "gauge",
         "The step at which the plan is met, worked out from the planned epochs where need be.",
         lambda s: s.total_steps,
     ),
-    Metric(
-        "trainmon_progress_ratio",
-        "gauge",
-        "The share of the plan that is done.",
-        lambda s: s.progress_ratio,
-    ),
-    Metric("trainmon_epoch", "gauge", "The current epoch, from 0.", lambda s: s.epoch),
-    Metric("trainmon_planned_epochs", "gauge", "Epochs in the plan.", lambda s: s.total_epochs),
-    Metric(
+    gauge("trainmon_progress_ratio", "The share of the plan that is done."),
+    gauge("trainmon_epoch", "The current epoch, from 0."),
+    gauge("trainmon_planned_epochs", "Epochs in the plan.", lambda s: s.total_epochs),
+    gauge(
         "trainmon_epoch_batches",
-        "gauge",
         "Batches from the start of a pass to its end: as declared by len(), and as observed.",
         lambda s: {"declared": s.declared_epoch_batches, "observed": s.observed_epoch_batches},
         ("source",),
     ),
-    Metric(
+    gauge(
         "trainmon_global_samples",
-        "gauge",
         "Samples from the run's first start until now.",
         lambda s: s.samples,
     ),
-    Metric(
-        "trainmon_global_tokens",
-        "gauge",
-        "Tokens from the run's first start until now.",
-        lambda s: s.tokens,
+    gauge(
+        "trainmon_global_tokens", "Tokens from the run's first start until now.", lambda s: s.tokens
     ),
-    Metric(
+    counter(
         "trainmon_steps_total",
-        "counter",
         "Optimizer steps from the start of this process until now.",
         lambda s: s.counters.steps,
     ),
-    Metric(
+    counter(
         "trainmon_samples_total",
-        "counter",
         "Samples from the start of this process until now.",
         lambda s: s.counters.samples,
     ),
-    Metric(
+    counter(
         "trainmon_tokens_total",
-        "counter",
         "Tokens from the start of this process until now.",
         lambda s: s.counters.tokens,
     ),
 )
 
 _SPEED = (
-    Metric(
+    histogram(
         "trainmon_step_duration_seconds",
-        "histogram",
         "Host-side time from one step() to the next, less the evaluations and saves between them.",
         lambda s: (s.counters.step_buckets, s.counters.steps, s.counters.step_seconds),
     ),
-    Metric(
+    gauge(
         "trainmon_window_step_seconds",
-        "gauge",
         "The mean, p50, p95 and max of the step durations in the moving window.",
         lambda s: {
             "mean": s.seconds_per_step,
@@ -173,27 +149,20 @@ _SPEED = (
         },
         ("stat",),
     ),
-    Metric(
+    gauge(
         "trainmon_samples_per_second",
-        "gauge",
         "Samples of the steps in the moving window, over the duration of those steps.",
-        lambda s: s.samples_per_second,
     ),
-    Metric(
+    gauge(
         "trainmon_tokens_per_second",
-        "gauge",
         "Tokens of the steps in the moving window, over the duration of those steps.",
-        lambda s: s.tokens_per_second,
     ),
-    Metric(
+    gauge(
         "trainmon_mfu_ratio",
-        "gauge",
         "Model FLOPs per second and device in the moving window, over the device's peak.",
-        lambda s: s.mfu_ratio,
     ),
-    Metric(
+    counter(
         "trainmon_phase_seconds_total",
-        "counter",
         "Time from entering each phase to leaving it. They add up to this process's recorded time.",
         lambda s: {phase: s.phase_seconds.get(phase, 0) for phase in PHASES},
         ("phase",),
@@ -201,153 +170,108 @@ _SPEED = (
 )
 
 _TIME_LEFT = (
-    Metric(
+    gauge(
         "trainmon_eta_seconds",
-        "gauge",
         "Expected time from now until the plan is met, with the evaluations and saves to come.",
-        lambda s: s.eta_seconds,
     ),
-    Metric(
-        "trainmon_eta_low_seconds",
-        "gauge",
-        "The lower end of the ETA's 80% interval.",
-        lambda s: s.eta_low_seconds,
-    ),
-    Metric(
-        "trainmon_eta_high_seconds",
-        "gauge",
-        "The upper end of the ETA's 80% interval.",
-        lambda s: s.eta_high_seconds,
-    ),
-    Metric(
+    gauge("trainmon_eta_low_seconds", "The lower end of the ETA's 80% interval."),
+    gauge("trainmon_eta_high_seconds", "The upper end of the ETA's 80% interval."),
+    gauge(
         "trainmon_deadline_seconds",
-        "gauge",
         "Time from now until the time limit or the end of the Slurm job, whichever is first.",
-        lambda s: s.deadline_seconds,
     ),
-    Metric(
+    gauge(
         "trainmon_finishes_before_deadline",
-        "gauge",
         "1 if the upper end of the ETA lies before the deadline, 0 if it does not.",
-        lambda s: s.finishes_before_deadline,
     ),
 )
 
 _SAVES = (
-    Metric(
+    counter(
         "trainmon_checkpoints_total",
-        "counter",
         "Saves that finished in this process, by what caused them.",
         lambda s: {trigger: s.counters.checkpoints.get(trigger, 0) for trigger in TRIGGERS},
         ("trigger",),
     ),
-    Metric(
+    counter(
         "trainmon_checkpoint_failures_total",
-        "counter",
         "Saves that failed in this process.",
         lambda s: s.counters.checkpoint_failures,
     ),
-    Metric(
+    gauge(
         "trainmon_last_checkpoint_timestamp_seconds",
-        "gauge",
         "Unix time at which the latest save finished.",
         lambda s: s.last_checkpoint and s.last_checkpoint.timestamp_seconds,
     ),
-    Metric(
+    gauge(
         "trainmon_last_checkpoint_step",
-        "gauge",
         "The step that the latest finished save holds.",
         lambda s: s.last_checkpoint and s.last_checkpoint.step,
     ),
-    Metric(
+    gauge(
         "trainmon_last_checkpoint_duration_seconds",
-        "gauge",
         "Time from the start of the latest finished save until it was complete.",
         lambda s: s.last_checkpoint and s.last_checkpoint.duration_seconds,
     ),
-    Metric(
+    gauge(
         "trainmon_save_in_flight",
-        "gauge",
         "1 from the start of a background save until its future resolves.",
-        lambda s: s.save_in_flight,
     ),
-    Metric(
+    gauge(
         "trainmon_save_interval_seconds",
-        "gauge",
         "Time from the end of one save to the start of the next, by the schedule at this pace.",
-        lambda s: s.save_interval_seconds,
     ),
-    Metric(
+    gauge(
         "trainmon_unsaved_steps",
-        "gauge",
         "Steps from the latest finished save until now: what a crash would lose.",
-        lambda s: s.unsaved_steps,
     ),
-    Metric(
+    gauge(
         "trainmon_unsaved_seconds",
-        "gauge",
         "The time that the steps from the latest finished save until now took.",
-        lambda s: s.unsaved_seconds,
     ),
-    Metric(
+    counter(
         "trainmon_evaluations_total",
-        "counter",
         "Evaluations that finished in this process.",
         lambda s: s.counters.evaluations,
     ),
-    Metric(
+    gauge(
         "trainmon_last_evaluation_duration_seconds",
-        "gauge",
         "Time from the start of the latest finished evaluation to its end.",
         lambda s: s.last_evaluation_seconds,
     ),
 )
 
 _RESTARTS = (
-    Metric(
-        "trainmon_restarts",
-        "gauge",
-        "Resumes from the run's first start until now.",
-        lambda s: s.restarts,
-    ),
-    Metric(
+    gauge("trainmon_restarts", "Resumes from the run's first start until now."),
+    gauge(
         "trainmon_redone_steps",
-        "gauge",
         "Steps from the checkpoint that a process resumed to where the one before got, summed.",
-        lambda s: s.redone_steps,
     ),
-    Metric(
+    gauge(
         "trainmon_downtime_seconds",
-        "gauge",
         "Time from one process's last sign of life to the start of the next, summed.",
-        lambda s: s.downtime_seconds,
     ),
-    Metric(
+    gauge(
         "trainmon_goodput_ratio",
-        "gauge",
         "Time spent computing steps that were kept, over the time from the first start until now.",
-        lambda s: s.goodput_ratio,
     ),
 )
 
 _RANKS = (
-    Metric("trainmon_world_size", "gauge", "Ranks in the job.", lambda s: s.world_size),
-    Metric(
+    gauge("trainmon_world_size", "Ranks in the job."),
+    info(
         "trainmon_slowest_rank_info",
-        "info",
         "Which rank is the slowest, and its host.",
         lambda s: s.ranks and {(s.ranks.slowest.rank, s.ranks.slowest.host): 1},
         ("rank", "host"),
     ),
-    Metric(
+    gauge(
         "trainmon_slowest_rank_lag_seconds",
-        "gauge",
         "Time per step from when the median rank is ready for the others until the slowest is.",
         lambda s: s.ranks and s.ranks.slowest.lag_seconds,
     ),
-    Metric(
+    gauge(
         "trainmon_data_wait_seconds",
-        "gauge",
         "Time per step from asking for a batch to having it: the min, median and max over ranks.",
         lambda s: (
             s.ranks
@@ -359,16 +283,14 @@ _RANKS = (
         ),
         ("stat",),
     ),
-    Metric(
+    gauge(
         "trainmon_rank_lag_seconds",
-        "gauge",
         "The lag of each rank behind the median, per step. Only with per_rank_metrics.",
         lambda s: {key: rank.lag_seconds for key, rank in _each_rank(s).items()},
         ("rank", "host"),
     ),
-    Metric(
+    gauge(
         "trainmon_rank_data_wait_seconds",
-        "gauge",
         "The wait for data of each rank, per step. Only with per_rank_metrics.",
         lambda s: {key: rank.data_wait_seconds for key, rank in _each_rank(s).items()},
         ("rank", "host"),
@@ -376,24 +298,9 @@ _RANKS = (
 )
 
 _MEMORY = (
-    Metric(
-        "trainmon_host_memory_bytes",
-        "gauge",
-        "Resident memory of the process that serves.",
-        lambda s: s.host_memory_bytes,
-    ),
-    Metric(
-        "trainmon_device_allocated_bytes",
-        "gauge",
-        "CUDA memory that its tensors occupy.",
-        lambda s: s.device_allocated_bytes,
-    ),
-    Metric(
-        "trainmon_device_reserved_bytes",
-        "gauge",
-        "CUDA memory that its allocator holds.",
-        lambda s: s.device_reserved_bytes,
-    ),
+    gauge("trainmon_host_memory_bytes", "Resident memory of the process that serves."),
+    gauge("trainmon_device_allocated_bytes", "CUDA memory that its tensors occupy."),
+    gauge("trainmon_device_reserved_bytes", "CUDA memory that its allocator holds."),
 )
 
 TOPICS: Mapping[str, tuple[Metric, ...]] = {

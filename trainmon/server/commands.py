@@ -15,7 +15,7 @@ from starlette.datastructures import QueryParams
 
 from trainmon.core.commands import MAX_WAIT_SECONDS, Command, Parameters
 from trainmon.core.requests import Request, Requests, RunEndedError, TooManyRequestsError
-from trainmon.server.models import json_response, problems
+from trainmon.server.models import StrictJson, problems
 
 
 class Waiting(Parameters):
@@ -63,7 +63,7 @@ def add_route(
                 # Quick to see a quick outcome, and cheap while many wait for a long one.
                 await asyncio.sleep(min(0.01 + waited / 10, 0.25, wait - waited))
             request = requests.get(request.id) or request
-        return json_response(asdict(request), {"done": 200, "failed": 500}.get(request.state, 202))
+        return StrictJson(asdict(request), {"done": 200, "failed": 500}.get(request.state, 202))
 
 
 def _in_body(body: bytes, command: Command) -> list[tuple[str, Any]]:

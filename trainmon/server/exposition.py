@@ -1,9 +1,9 @@
 """Turns a Status into Prometheus's metric families, as the catalogue says."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from prometheus_client import CollectorRegistry
 from prometheus_client.core import Metric as Family
 
 from trainmon.core.status import STEP_BUCKETS_SECONDS, Status
@@ -13,28 +13,17 @@ _SUFFIXES = {"counter": "_total", "info": "_info"}  # on the series, but not on 
 _BOUNDS = (*map(str, STEP_BUCKETS_SECONDS), "+Inf")
 
 
-class Exposition:
-    """The metrics of one run, on a registry of their own."""
+@dataclass(frozen=True)
+class StatusCollector:
+    status: Status
+    constants: dict[str, Any]  # the first value of each constant metric, shared by a run's scrapes
 
-    def __init__(self) -> None:
-        self._constants: dict[str, Any] = {}
-        self._families: list[Family] = []
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-
-    def of(self, status: Status) -> CollectorRegistry:
-        self._families = list(self._read(status))
-        return self._registry
-
-    def collect(self) -> list[Family]:
-        return self._families
-
-    def _read(self, status: Status) -> Iterator[Family]:
-        run = {"run": _label_value(status.name)}
+    def collect(self) -> Iterator[Family]:
+        run = {"run": _label_value(self.status.name)}
         for metric in METRICS:
-            value = metric.read(status)
+            value = metric.value(self.status)
             if metric.constant:
-                value = self._constants.setdefault(metric.name, value)
+                value = self.constants.setdefault(metric.name, value)
             if value is None:
                 continue
             name = metric.name.removesuffix(_SUFFIXES.get(metric.kind, ""))

@@ -20,7 +20,7 @@ MAX_HEADER_BYTES = 64 * 1024  # a browser sends the cookies of every program on 
 MAX_CONNECTIONS = 256  # each takes a file descriptor from training, which often has 1024
 KEEP_ALIVE_SECONDS = 20
 CLIENT_SECONDS = 30.0  # to send a whole request, or to take an answer
-_SCRAPE_GAP_SECONDS = 0.5  # scrapes closer together than this queue like any reader
+SCRAPE_GAP_SECONDS = 0.5  # scrapes closer together than this queue like any reader
 
 _BUSY = b'{"detail":"too many connections"}'
 _BUSY_ANSWER = (
@@ -29,51 +29,52 @@ _BUSY_ANSWER = (
 )
 
 
-class Client:
-    """A connection. It is idle, and its timer runs, unless the app is working on its request."""
+class Connection:
+    """It is idle, and its timer runs, unless the app is working on its request."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket, self.has_asked = connection, False
+    def __init__(self, accepted: socket.socket) -> None:
+        self.socket, self.has_asked = accepted, False
         self.start_timer()
 
     def start_timer(self) -> None:
-        self.timer = asyncio.get_running_loop().call_later(CLIENT_SECONDS, hang_up, self.socket)
+        self.timer = asyncio.get_running_loop().call_later(CLIENT_SECONDS, self.hang_up)
 
-
-def hang_up(connection: socket.socket, how: int = socket.SHUT_RDWR) -> None:
-    """uvicorn then sees the connection end, and closes it."""
-    with suppress(OSError):
-        connection.shutdown(how)
+    def hang_up(self, how: int = socket.SHUT_RDWR) -> None:
+        """uvicorn then sees the connection end, and closes it."""
+        with suppress(OSError):
+            self.socket.shutdown(how)
 
 
 class Listener(socket.socket):
-    """A listening socket that keeps its clients, by both ends' addresses, within the limit."""
+    """A listening socket that keeps its connections within the limit."""
 
     def __init__(self, fileno: int) -> None:
         super().__init__(fileno=fileno)
-        self.clients: dict[tuple[Any, Any], Client] = {}
+        self.connections: dict[tuple[Any, Any], Connection] = {}  # by the addresses of both ends
 
     def accept(self) -> tuple[socket.socket, Any]:
-        connection, address = super().accept()
-        self.clients = {ends: c for ends, c in self.clients.items() if c.socket.fileno() >= 0}
-        self.clients[connection.getsockname()[:2], address[:2]] = Client(connection)
-        if len(self.clients) > MAX_CONNECTIONS:
-            # The one that has been idle longest goes: the new one, if all others are busy.
-            idle = {k: c.timer.when() for k, c in self.clients.items() if not c.timer.cancelled()}
-            oldest = self.clients.pop(min(idle, key=idle.__getitem__))
-            if not oldest.has_asked:
-                with suppress(OSError):
-                    oldest.socket.send(_BUSY_ANSWER)
-            hang_up(oldest.socket)
-        return connection, address
+        accepted, address = super().accept()
+        self.connections = {k: c for k, c in self.connections.items() if c.socket.fileno() >= 0}
+        self.connections[accepted.getsockname()[:2], address[:2]] = Connection(accepted)
+        if len(self.connections) > MAX_CONNECTIONS:
+            self._drop_longest_idle()  # the new one, if all others are busy
+        return accepted, address
 
     def __exit__(self, *exc_info: object) -> None:
-        for client in self.clients.values():
-            client.socket.close()
+        for connection in self.connections.values():
+            connection.socket.close()
         self.close()
 
+    def _drop_longest_idle(self) -> None:
+        idle = {k: c.timer.when() for k, c in self.connections.items() if not c.timer.cancelled()}
+        oldest = self.connections.pop(min(idle, key=idle.__getitem__))
+        if not oldest.has_asked:
+            with suppress(OSError):
+                oldest.socket.send(_BUSY_ANSWER)
+        oldest.hang_up()
 
-class Gate:
+
+class Limiter:
     """Stands before the app. It refuses large bodies, and makes readers wait their turn."""
 
     def __init__(self, app: ASGIApp, listener: Listener, access: Access, budget: Budget) -> None:
@@ -89,11 +90,11 @@ class Gate:
         if request is None:
             detail = {"detail": f"a body has at most {MAX_BODY_BYTES} bytes"}
             return await JSONResponse(detail, 413, {"Connection": "close"})(scope, receive, send)
-        client = self._listener.clients.get((scope["server"], scope["client"]))
-        if not client or request["type"] == "http.disconnect":
+        connection = self._listener.connections.get((scope["server"], scope["client"]))
+        if not connection or request["type"] == "http.disconnect":
             return None
-        client.has_asked = True
-        client.timer.cancel()
+        connection.has_asked = True
+        connection.timer.cancel()
         unread, task = [request], asyncio.current_task()
         # A caller who hangs up gives up its place in the queue, or its wait.
         disconnect = asyncio.ensure_future(receive())
@@ -104,7 +105,7 @@ class Gate:
 
         async def answer(message: Message) -> None:
             if message["type"] == "http.response.start":
-                client.start_timer()
+                connection.start_timer()
             await send(message)
 
         if not self._passes_the_queue(scope["method"], headers):
@@ -114,7 +115,7 @@ class Gate:
     def _passes_the_queue(self, method: str, headers: Headers) -> bool:
         if method in ("POST", "PATCH"):
             return self._access.allows(headers)
-        if is_scrape(headers) and time.monotonic() - self._scraped_at > _SCRAPE_GAP_SECONDS:
+        if is_scrape(headers) and time.monotonic() - self._scraped_at > SCRAPE_GAP_SECONDS:
             self._scraped_at = time.monotonic()
             return True
         return False

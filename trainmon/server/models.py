@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from fastapi import Response
+from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
 from trainmon.core.status import Status
 
-FRESH = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _PROBLEMS = {
     401: "The token is missing or wrong",
     403: "The token is off, and another web site sent this",
@@ -41,10 +40,8 @@ def problems(*codes: int) -> dict[int | str, dict[str, Any]]:
     return {code: {"model": Problem, "description": _PROBLEMS[code]} for code in codes}
 
 
-def json_response(data: object, code: int = 200) -> Response:
-    return Response(strict_json(data), code, FRESH, "application/json")
-
-
-def strict_json(data: object) -> str:
+class StrictJson(JSONResponse):
     """In ASCII, which unlike UTF-8 can carry a lone surrogate."""
-    return json.dumps(data, allow_nan=False) + "\n"
+
+    def render(self, content: object) -> bytes:
+        return json.dumps(content, allow_nan=False).encode() + b"\n"

@@ -1,4 +1,4 @@
-"""The live page: its files, and the history behind its charts."""
+"""The live page: its files, and the points of its charts."""
 
 import asyncio
 import base64
@@ -13,7 +13,7 @@ from fastapi import APIRouter, FastAPI, HTTPException, Query, Response
 
 from trainmon.core.status import Status
 from trainmon.runtime.once import Once
-from trainmon.server.history import ChartPoints, Excerpt
+from trainmon.server.chart_points import ChartPoints, Excerpt
 
 READING_SECONDS = 1.0  # the server, as it stops, waits longer than this for open requests
 ENDING_WAIT_SECONDS = 45.0  # under the minute after which proxies tend to hang up
@@ -25,7 +25,7 @@ _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg
 
 def page_router(status: Callable[[], Status]) -> APIRouter:
     """The page's routes. While the app that includes them runs, they record `status()`."""
-    history, ended = ChartPoints(), asyncio.Event()
+    points, ended = ChartPoints(), asyncio.Event()
     ending_waits = asyncio.Semaphore(MAX_ENDING_WAITS)
     # Read now: a package upgraded, or a file system lost, in mid-run can't break the page.
     html = (_STATIC / "index.html").read_text("utf-8")
@@ -34,16 +34,11 @@ def page_router(status: Callable[[], Status]) -> APIRouter:
         for path in _STATIC.iterdir()
         if path.suffix in _MEDIA_TYPES
     }
-    headers = {
-        "Cache-Control": "no-store",  # the next run on this port may be another version
-        "Content-Security-Policy": _content_security_policy(html),
-        "Referrer-Policy": "no-referrer",
-        "X-Content-Type-Options": "nosniff",
-    }
+    policy = {"Content-Security-Policy": _allowed_sources(html), "Referrer-Policy": "no-referrer"}
 
     @asynccontextmanager
     async def recording(app: FastAPI) -> AsyncIterator[None]:
-        task = asyncio.create_task(_record(status, history, ended))
+        task = asyncio.create_task(_record(status, points, ended))
         try:
             yield
         finally:
@@ -53,53 +48,53 @@ def page_router(status: Callable[[], Status]) -> APIRouter:
 
     @router.get("/", include_in_schema=False)
     async def get_page() -> Response:
-        return Response(html, media_type="text/html", headers=headers)
+        return Response(html, media_type="text/html", headers=policy)
 
     @router.get("/static/{name}", include_in_schema=False)
     async def get_file(name: str) -> Response:
         if name not in files:
             raise HTTPException(404)
         content, media_type = files[name]
-        return Response(content, media_type=media_type, headers=headers)
+        return Response(content, media_type=media_type, headers=policy)
 
     @router.get("/history", response_model=Excerpt)
     async def get_history(
         start: Annotated[int, Query(ge=0, description="How many points to leave out.")] = 0,
     ) -> Response:
         """The scalars, pace and phases since this process started, thinned as they grow."""
-        return Response(history.excerpt_json(start), media_type="application/json", headers=headers)
+        return Response(points.excerpt_json(start), media_type="application/json")
 
     @router.get("/ending/{history_id}", include_in_schema=False)
     async def get_ending(history_id: str) -> Response:
         """Waits for the final figures. The server goes too soon after them for a poll to see."""
-        if history_id != history.id:
-            raise HTTPException(404, "that is another process's history")
+        if history_id != points.id:
+            raise HTTPException(404, "those are another process's charts")
         if ending_waits.locked():
             raise HTTPException(429, "enough pages are waiting for the end")
         async with ending_waits:
             try:
                 await asyncio.wait_for(ended.wait(), ENDING_WAIT_SECONDS)
             except asyncio.TimeoutError:
-                return Response(status_code=204, headers=headers)
-        body = f'{{"status":{json.dumps(status().to_json())},"history":{history.excerpt_json()}}}'
-        return Response(body, media_type="application/json", headers=headers)
+                return Response(status_code=204)
+        body = f'{{"status":{json.dumps(status().to_json())},"history":{points.excerpt_json()}}}'
+        return Response(body, media_type="application/json")
 
     return router
 
 
-async def _record(status: Callable[[], Status], history: ChartPoints, ended: asyncio.Event) -> None:
+async def _record(status: Callable[[], Status], points: ChartPoints, ended: asyncio.Event) -> None:
     warn = Once()
     while not ended.is_set():
         try:
-            history.add(now := status())
+            points.add(now := status())
             if now.phase == "ended":
                 ended.set()
         except Exception as error:
-            warn(f"the page's history has a gap, and training goes on: {error!r}")
+            warn(f"the page's charts have a gap, and training goes on: {error!r}")
         await asyncio.sleep(READING_SECONDS)
 
 
-def _content_security_policy(html: str) -> str:
+def _allowed_sources(html: str) -> str:
     """Allows our own files, and the page's one inline script by its hash."""
     script = html.partition("<script>")[2].partition("</script>")[0]
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import errno
-import ipaddress
 import logging
 import os
 import queue
@@ -26,9 +25,10 @@ from trainmon.server.scrapers import MAX_LINGER_SECONDS, Scrapers
 
 logger = logging.getLogger("trainmon")
 
-_FAREWELL_SECONDS = 2  # for the answers that are under way when the server stops
+_DRAIN_SECONDS = 2  # for the answers that are under way when the server stops
 _JOIN_SECONDS = 5.0
 _LIBRARY_LOGGERS = ("asyncio", "uvicorn.access", "uvicorn.asgi", "uvicorn.error")
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 _listeners: weakref.WeakSet[limits.Listener] = weakref.WeakSet()
 
@@ -53,8 +53,8 @@ class Server:
         token: str | None,
         token_hint: str = "",  # where the token is, for a 401
     ) -> None:
-        # FastAPI's caches outlive the app, and these two lead to the model. So the app gets weak
-        # references, and the strong ones last until the exit.
+        # FastAPI's caches outlive the app, and would keep the user's model alive through `status`
+        # and `requests`. So the app gets weak references, and the strong ones last until the exit.
         self._served: object = status, requests
         self._status, self._requests = weakref.proxy(status), weakref.proxy(requests)
         self._address, self._access = (host, port), Access(token, token_hint)
@@ -71,7 +71,7 @@ class Server:
                 raise error
             return self
         except BaseException:
-            error = None  # or it is in a cycle with this frame, and so with its callers'
+            error = None  # its traceback holds this frame: a cycle would keep the model alive
             self.__exit__()
             raise
 
@@ -91,7 +91,7 @@ class Server:
             time.sleep(0.02)
 
     def _run(self) -> None:
-        if self._is_exiting:  # before this thread was alive, so nobody waits for it
+        if self._is_exiting:  # Ctrl-C came before this thread ran, and nobody waits for it
             return
         if hasattr(signal, "SIGPIPE"):
             # Where a script has restored its default, a client that hangs up would kill training.
@@ -122,24 +122,26 @@ class Server:
             loop.remove_reader(listener)
             for _ in range(2):
                 await asyncio.sleep(0)
-            for client in listener.clients.values():
-                if not client.timer.cancelled():  # so that half a request does not delay the exit
-                    limits.hang_up(client.socket, socket.SHUT_RD)
-                loop.call_later(_FAREWELL_SECONDS, limits.hang_up, client.socket)
+            for connection in listener.connections.values():
+                if not connection.timer.cancelled():  # half a request must not delay the exit
+                    connection.hang_up(socket.SHUT_RD)
+                loop.call_later(_DRAIN_SECONDS, connection.hang_up)
 
         app = create_app(self._status, self._requests, self._access, self._scrapers, self._closing)
         config = _Config(
-            limits.Gate(app, listener, self._access, self._budget),
+            limits.Limiter(app, listener, self._access, self._budget),
             http="h11",
             ws="none",
             lifespan="on",
             interface="asgi3",
             workers=1,  # or it reads WEB_CONCURRENCY
             proxy_headers=False,
+            # Nothing may be cached, not even the page: the next run on this port may be newer.
+            headers=[("Cache-Control", "no-store"), ("X-Content-Type-Options", "nosniff")],
             date_header=False,  # only a tick would bring it up to date
             backlog=limits.MAX_CONNECTIONS,
             timeout_keep_alive=limits.KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_FAREWELL_SECONDS + 1,
+            timeout_graceful_shutdown=_DRAIN_SECONDS + 1,
             h11_max_incomplete_event_size=limits.MAX_HEADER_BYTES,
             # While its first tick waits here, uvicorn does not take the GIL ten times a second.
             callback_notify=wait_for_exit,
@@ -200,14 +202,12 @@ def _listen(host: str, port: int) -> limits.Listener:
 
 
 def _url(host: str, port: int) -> str:
-    address = ipaddress.ip_address(host)
-    if address.version == 4:
-        return f"http://{'127.0.0.1' if address.is_unspecified else host}:{port}"
-    return f"http://[{'::1' if address.is_unspecified else host}]:{port}"
+    host = _LOOPBACK_OF_WILDCARD.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _public_url(host: str, port: int) -> str:
-    if ipaddress.ip_address(host).is_unspecified:
+    if host in _LOOPBACK_OF_WILDCARD:
         with contextlib.suppress(OSError):  # a laptop's name often does not resolve
             socket.gethostbyname(socket.gethostname())
             return f"http://{socket.gethostname()}:{port}"

@@ -1,4 +1,4 @@
-"""Made-up histories of a run, and `promtool test rules` to replay them."""
+"""Scenarios, each the made-up series of a run, and `promtool test rules` to replay them."""
 
 import json
 import re
@@ -100,11 +100,11 @@ def _series(name, labels, value):
     }
 
 
-def side_by_side(histories):
+def side_by_side(scenarios):
     """All in one, since promtool is slow. Each gives its name to its run and its scrape job."""
     values = {}
-    for name, history in histories.items():
-        for each in history:
+    for name, scenario in scenarios.items():
+        for each in scenario:
             series = re.sub(r'(run="gpt|job="trainmon)"', rf'\1 ({name})"', each["series"])
             later = each["values"].split()
             earlier = values.get(series, later)  # from another process at the same address
@@ -112,11 +112,11 @@ def side_by_side(histories):
     return [{"series": series, "values": " ".join(each)} for series, each in values.items()]
 
 
-def replay(folder, history, *, rules=True, **checks):
+def replay(folder, scenario, *, rules=True, **checks):
     cases = {
         "rule_files": [str(DEPLOY / "alerts.yml")] if rules else [],
         "evaluation_interval": f"{TICK}s",
-        "tests": [{"interval": f"{TICK}s", "input_series": history, **checks}],
+        "tests": [{"interval": f"{TICK}s", "input_series": scenario, **checks}],
     }
     (folder / "cases.yml").write_text(json.dumps(cases))
     command = [program("promtool"), "test", "rules", folder / "cases.yml"]

@@ -4,7 +4,8 @@ import json
 import math
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from trainmon.core.status import Phase, Status
@@ -33,6 +34,11 @@ class Point:
     pace: Mapping[str, Spread]
     scalars: Mapping[str, Spread]
 
+    @cached_property
+    def as_json(self) -> str:
+        """Cached, because encoding every point for each reader would hold the GIL too long."""
+        return json.dumps(vars(self), separators=(",", ":"))
+
 
 @dataclass(frozen=True)
 class Excerpt:
@@ -51,30 +57,22 @@ class ChartPoints:
         self._readings = 0
         self._readings_per_point = 1
         self._points: list[Point] = []
-        self._rendered: list[str] = []  # the first points as JSON, made once for all readers
 
     def add(self, status: Status) -> None:
         point = _read(status)
         if self._readings % self._readings_per_point:
             point = _join(self._points.pop(), point)
-            del self._rendered[len(self._points) :]
         elif len(self._points) == MAX_POINTS:
             self._points = list(map(_join, self._points[::2], self._points[1::2]))
             self._readings_per_point *= 2
-            self._rendered.clear()
         self._points.append(point)
         self._readings += 1
 
     def excerpt_json(self, start: int = 0) -> str:
         """An `Excerpt`, as strict JSON."""
-        self._rendered += [
-            json.dumps(point, default=vars, separators=(",", ":"))
-            for point in self._points[len(self._rendered) :]
-        ]
-        return (
-            f'{{"history_id":"{self.id}","readings_per_point":{self._readings_per_point},'
-            f'"points":[{",".join(self._rendered[start:])}]}}'
-        )
+        points = ",".join(point.as_json for point in self._points[start:])
+        size = self._readings_per_point
+        return f'{{"history_id":"{self.id}","readings_per_point":{size},"points":[{points}]}}'
 
 
 def _read(status: Status) -> Point:
@@ -95,13 +93,8 @@ def _spread(value: float) -> Spread:
 
 
 def _join(early: Point, late: Point) -> Point:
-    return Point(
-        late.step,
-        late.elapsed_seconds,
-        late.phase_seconds,
-        _join_by_name(early.pace, late.pace),
-        _join_by_name(early.scalars, late.scalars),
-    )
+    pace, scalars = _join_by_name(early.pace, late.pace), _join_by_name(early.scalars, late.scalars)
+    return replace(late, pace=pace, scalars=scalars)
 
 
 def _join_by_name(early: Mapping[str, Spread], late: Mapping[str, Spread]) -> dict[str, Spread]:
