@@ -92,6 +92,11 @@ def test_an_option_beats_a_variable_which_beats_the_default(monkeypatch):
     )
 
 
+def test_steps_are_read_like_the_setting_and_an_empty_option_is_not_given():
+    command("demo", "--steps=2e+00", "--save-every=", "--workers=0")
+    assert (status()["step"], status()["schedule"]["save_every"]) == (2, "30s")
+
+
 def test_a_time_limit_asks_to_be_run_again():
     command("demo", ENDLESS, "--time-limit=2s", "--workers=0", exit_code=75)
     assert status()["stop_reason"] == "time_limit"
@@ -103,6 +108,10 @@ def test_bad_input_gets_one_line_and_loses_nothing(data):
         command("demo")
     with pytest.raises(CommandError, match="15m"):
         command("demo", "--data", data, "--save-every=15")
+    with pytest.raises(CommandError, match="total_steps"):
+        command("demo", "--data", data, "--steps=0")
+    with pytest.raises(CommandError, match="a folder is needed"):
+        command("demo", "--data", data, "--output=s3://bucket/run")
     data.write_bytes(b"tiny")
     with pytest.raises(CommandError, match="too small: 4 bytes"):
         command("demo", "--data", data)

@@ -11,6 +11,7 @@ import time
 import webbrowser
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
@@ -21,7 +22,7 @@ from tests.runs import a_status, change_owner
 from tests.support import eventually, free_port, program
 from trainmon import Recorder
 from trainmon.cli import commands
-from trainmon.cli.delivery import Order, deliver
+from trainmon.cli.delivery import deliver
 from trainmon.cli.errors import CommandError
 from trainmon.cli.find import find_run
 from trainmon.runtime.directory.layout import RunDirectory
@@ -36,7 +37,7 @@ class Training(threading.Thread):
     def __init__(self, name, **settings):
         super().__init__(daemon=True)
         self.saved, self.evaluated, self.fault = [], [], None
-        self.may_step = threading.Event()
+        self.may_step, self.is_held = threading.Event(), False
         self.may_step.set()
         self.recorder = Recorder(name, save=self.save, evaluate=self.evaluated.append, **settings)
         self.folder = RunDirectory().folder(name)
@@ -57,7 +58,9 @@ class Training(threading.Thread):
         with self.recorder:
             while not self.recorder.step(loss=2.0).stop:
                 time.sleep(0.01)
-                self.may_step.wait()
+                self.is_held = not self.may_step.is_set()
+                if self.is_held:
+                    self.may_step.wait()
 
     def save(self, step):
         if self.fault:
@@ -116,7 +119,7 @@ def test_a_failed_save_fails_the_command(refusal, run):
 
 def test_not_waiting_and_waiting_in_vain(trainmon, refusal, run):
     run.may_step.clear()
-    eventually(lambda: sys._current_frames()[run.ident].f_code.co_name == "wait")
+    eventually(lambda: run.is_held)
     assert trainmon("checkpoint", "--no-wait").out == "checkpoint requested\n"
     assert re.search("timed out|did not answer", refusal("evaluate", "--timeout", "0.2s"))
     run.may_step.set()
@@ -124,13 +127,11 @@ def test_not_waiting_and_waiting_in_vain(trainmon, refusal, run):
 
 
 def test_watch_follows_a_run_to_its_end(trainmon, run, monkeypatch):
-    def stop_after_the_first(data):
-        echo(data)
-        with suppress(RuntimeError):
-            run.recorder.request_stop()
+    def stop(seconds):
+        run.recorder.request_stop()
+        run.join()
 
-    echo = commands._echo_json
-    monkeypatch.setattr(commands, "_echo_json", stop_after_the_first)
+    monkeypatch.setattr(commands, "time", SimpleNamespace(sleep=stop))
     result = trainmon("watch", "--json")
     first, *_, last = map(json.loads, result.out.splitlines())
     assert (result.code, first["state"], last["state"]) == (0, "live", "ended")
@@ -170,6 +171,36 @@ def test_by_address_with_the_directorys_token_or_the_variable(
     assert refusal("status", url).startswith(f"no answer from {url}")
 
 
+@pytest.mark.parametrize("blank", ["", " ", '""', "''"])
+def test_a_blank_token_variable_is_unset_for_the_run_and_for_the_command(
+    refusal, train, monkeypatch, tmp_path, blank
+):
+    monkeypatch.setenv("TRAINMON_TOKEN", blank)
+    recorder = train().recorder
+    assert re.fullmatch(r"[\w-]{32}", recorder.token)
+    monkeypatch.setenv("TRAINMON_DIR", str(tmp_path))
+    assert "needs a token: set TRAINMON_TOKEN" in refusal("checkpoint", recorder.url)
+
+
+def test_a_quoted_token_means_the_same_to_the_run_and_to_the_command(
+    trainmon, train, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("TRAINMON_TOKEN", '"open-sesame"')
+    recorder = train().recorder
+    assert recorder.token == "open-sesame"
+    monkeypatch.setenv("TRAINMON_DIR", str(tmp_path))
+    assert trainmon("checkpoint", recorder.url).out.startswith("saved at step")
+
+
+@pytest.mark.parametrize(("body", "saves"), [('{"save": false}', 0), ("save=no", 0), ("{}", 1)])
+def test_a_stop_over_http_saves_as_its_body_says(train, body, saves):
+    run = train()
+    url, signed = run.recorder.url, {"Authorization": f"Bearer {run.recorder.token}"}
+    answer = httpx.post(f"{url}/stop?wait=60", content=body, headers=signed, timeout=90)
+    run.join()
+    assert (answer.json()["state"], len(run.saved)) == ("done", saves)
+
+
 def test_a_port_taken_by_another_run_is_sent_nothing(refusal, train, calls):
     other = train("other", token=False)
     RunFolder.claim("gpt").publish(a_status(), url=other.recorder.url, token="secret")
@@ -196,7 +227,7 @@ def test_a_stop_meant_for_one_process_spares_the_next(train):
     change_owner(old.path, started_seconds=-100.0)
     new = train()
     with pytest.raises(CommandError, match="restarted as another process"):
-        deliver(Order("stop", 60), found)
+        deliver(found, "stop", {}, timeout=60)
     assert new.is_alive()
 
 

@@ -214,6 +214,7 @@ def test_users_text_stays_text(trainmon, command):
         (["schedule", "--save-every", "500"], "--save-every: 500 has no unit"),
         (["schedule", "--save-every", ""], "--save-every is empty"),
         (["schedule", "--log-every", "auto"], "--log-every: only save_every"),
+        (["stop", "--timeout", "60"], "--timeout: 60 has no unit"),
         (["stop", "--timeout", "soon"], "--timeout: can't read 'soon'"),
         (["status", "http://"], "can't read the address"),
         (["status", "localhost:99999"], "can't read the address"),

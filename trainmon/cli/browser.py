@@ -9,7 +9,7 @@ import webbrowser
 from urllib.parse import quote, urlsplit
 
 from trainmon.cli.errors import CommandError
-from trainmon.cli.runs import Run, RunInFolder
+from trainmon.cli.runs import FoundRun, RunInFolder
 from trainmon.runtime.directory import files, layout
 
 _REDIRECT = """<!doctype html>
@@ -20,18 +20,18 @@ _REDIRECT = """<!doctype html>
 """
 
 
-def open_page(run: Run) -> str:
+def open_page(run: FoundRun) -> str:
     """Returns the page's address, without the token."""
     if isinstance(run, RunInFolder) and run.is_bound_elsewhere and run.state() == "live":
-        raise CommandError(f"{run.name} runs on another host. {_by_hand(run, run.url or '')}")
+        raise CommandError(f"{run.name} runs on another host. {_manual_steps(run, run.url or '')}")
     client = run.connect()
     page = f"{client.url}/"
     if not (_has_browser() and webbrowser.open(_sign_in(run, page, client.token))):
-        raise CommandError(f"there is no browser here. {_by_hand(run, client.url)}")
+        raise CommandError(f"there is no browser here. {_manual_steps(run, client.url)}")
     return page
 
 
-def _sign_in(run: Run, page: str, token: str | None) -> str:
+def _sign_in(run: FoundRun, page: str, token: str | None) -> str:
     """Every user can read a browser's arguments, so it is given a private file that redirects."""
     if not token:
         return page
@@ -55,7 +55,7 @@ def _has_browser() -> bool:
     )
 
 
-def _by_hand(run: Run, url: str) -> str:
+def _manual_steps(run: FoundRun, url: str) -> str:
     parts = urlsplit(url)
     if parts.port is None or parts.scheme != "http":
         return f"Open {url}/ on your own machine"

@@ -1,7 +1,6 @@
 """A run's HTTP routes."""
 
 import sys
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from trainmon.cli.decode import decode
@@ -20,11 +19,10 @@ class Client:
     def __init__(self, url: str, token: str | None) -> None:
         self.url, self.token = url, token
 
-    def status(self, seconds: float = _ANSWER_SECONDS) -> Status:
-        status = decode(Status, _json(self._call("GET", "/status", seconds)))
-        if status is None:
-            raise UnreachableError(f"what answers at {self.url} is not a trainmon run")
-        return status
+    def status(self, timeout: float = _ANSWER_SECONDS) -> Status:
+        if status := decode(Status, _json(self._call("GET", "/status", timeout))):
+            return status
+        raise UnreachableError(f"what answers at {self.url} is not a trainmon run")
 
     def ask(self, record: type[T], method: str, route: str, wait: float = 0, **options: Any) -> T:
         """`wait` is for how many seconds the server may hold its answer back."""
@@ -36,25 +34,19 @@ class Client:
 
     def stacks(self) -> str:
         response = self._call("GET", "/stacks", _ANSWER_SECONDS, headers=self._authorization())
-        if not response.is_success:
-            raise self._refusal(response)
-        return response.text
+        if response.is_success:
+            return response.text
+        raise self._refusal(response)
 
-    @cached_property
-    def _http(self) -> "httpx.Client":
+    def _call(self, method: str, route: str, timeout: float, **options: Any) -> "httpx.Response":
         # httpx would load its own command line, and with it Click and Pygments.
         sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
         import httpx
 
         # Loading the certificates is slow, and plain HTTP has no use for them.
-        return httpx.Client(trust_env=False, verify=not self.url.startswith("http://"))
-
-    def _call(self, method: str, route: str, seconds: float, **options: Any) -> "httpx.Response":
-        http = self._http
-        import httpx
-
+        options |= {"timeout": timeout, "verify": not self.url.startswith("http://")}
         try:
-            return http.request(method, self.url + route, timeout=seconds, **options)
+            return httpx.request(method, self.url + route, trust_env=False, **options)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise UnreachableError(f"no answer from {self.url}: {error}") from None
 
@@ -66,14 +58,11 @@ class Client:
     def _refusal(self, response: "httpx.Response") -> CommandError:
         if response.status_code == 401:
             problem = "refused the token" if self.token else "needs a token"
-            return CommandError(
-                f"{self.url} {problem}: set TRAINMON_TOKEN to the one in its run directory"
-            )
+            advice = "set TRAINMON_TOKEN to the one in its run directory"
+            return CommandError(f"{self.url} {problem}: {advice}")
         body = _json(response)
-        detail = body.get("detail") if isinstance(body, dict) else None
-        return CommandError(
-            f"{self.url} answered {response.status_code}: {detail or response.reason_phrase}"
-        )
+        detail = (isinstance(body, dict) and body.get("detail")) or response.reason_phrase
+        return CommandError(f"{self.url} answered {response.status_code}: {detail}")
 
 
 def _json(response: "httpx.Response") -> Any:

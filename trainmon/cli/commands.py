@@ -2,32 +2,44 @@
 
 import json
 import math
+import re
 import time
 from collections.abc import Iterator
-from typing import Annotated
+from dataclasses import asdict
+from inspect import Parameter, signature
+from typing import Annotated, Any
 
 import typer
+from pydantic.fields import FieldInfo
 
 from trainmon.cli import views
 from trainmon.cli.browser import open_page
+from trainmon.cli.delivery import deliver
 from trainmon.cli.demo import demo
 from trainmon.cli.errors import CommandError
 from trainmon.cli.find import find_run
-from trainmon.cli.orders import AsJson, RunName, add_subcommand
-from trainmon.cli.runs import Run, RunInFolder, Sighting
+from trainmon.cli.runs import FoundRun, Observation, RunInFolder
 from trainmon.cli.status import show_status
-from trainmon.core.commands import COMMANDS
+from trainmon.core.commands import COMMANDS, Command
+from trainmon.core.intervals import parse_duration
+from trainmon.core.requests import Request
 from trainmon.runtime.directory.layout import RunDirectory
-from trainmon.runtime.terminal.text import printable
+from trainmon.runtime.terminal.text import join, printable
 from trainmon.version import __version__
 
 WATCH_SECONDS = 1.0
+
+RunName = Annotated[
+    str | None,
+    typer.Argument(metavar="[RUN]", help="A run's name or URL. Default: the one live run."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def create_app() -> typer.Typer:
     app = typer.Typer(
         help="Watch and control training runs.",
-        callback=_options,
+        callback=_global_options,
         no_args_is_help=True,
         add_completion=False,
         rich_markup_mode=None,
@@ -39,17 +51,17 @@ def create_app() -> typer.Typer:
     for function in (status, watch, stacks, demo):
         app.command()(function)
     for name, command in COMMANDS.items():
-        add_subcommand(app, name, command)
+        _add_from_table(app, name, command)
     return app
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(f"trainmon {__version__}")
+        print(f"trainmon {__version__}")
         raise typer.Exit
 
 
-def _options(
+def _global_options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
@@ -61,16 +73,12 @@ def list_runs(as_json: AsJson = False) -> None:
     """List the runs in the run directory, live ones first."""
     directory = RunDirectory()
     directory.prune()
-    sightings = [s for run in directory.published() if (s := RunInFolder(run).look_in_folder())]
-    sightings.sort(
-        key=lambda s: math.inf if s.state == "live" else s.status.timestamp_seconds, reverse=True
-    )
-    if as_json:
-        _echo_json([sighting.to_json() for sighting in sightings])
-    elif not sightings:
-        typer.echo(printable(f"no runs in {directory.path}"))
+    runs = [seen for run in directory.published() if (seen := RunInFolder(run).observe_folder())]
+    runs.sort(key=lambda run: -math.inf if run.state == "live" else -run.status.timestamp_seconds)
+    if runs and not as_json:
+        views.show(views.run_table(runs))
     else:
-        views.show(views.run_table(sightings))
+        _answer(as_json, [run.to_json() for run in runs], f"no runs in {directory.path}")
 
 
 def status(run: RunName = None, as_json: AsJson = False) -> None:
@@ -80,40 +88,101 @@ def status(run: RunName = None, as_json: AsJson = False) -> None:
 
 def watch(run: RunName = None, as_json: AsJson = False) -> None:
     """Follow a run until it ends."""
-    sightings = _follow(find_run(run, or_latest=True))
+    observations = _follow(find_run(run, or_latest=True))
     if as_json:
-        for sighting in sightings:
-            _echo_json(sighting.to_json())
+        for seen in observations:
+            print(json.dumps(seen.to_json()))
     else:
-        views.show_each(sightings)
+        views.show_each(observations)
 
 
 def stacks(run: RunName = None, as_json: AsJson = False) -> None:
     """Print the Python stacks of a run's process."""
     dump = find_run(run).connect().stacks()
-    if as_json:
-        _echo_json({"stacks": dump})
-    else:
-        typer.echo("\n".join(map(printable, dump.rstrip("\n").split("\n"))))
+    _answer(as_json, {"stacks": dump}, *dump.rstrip("\n").split("\n"))
 
 
 def open_in_browser(run: RunName = None, as_json: AsJson = False) -> None:
     """Open a run's live page, signed in."""
     page = open_page(find_run(run))
+    _answer(as_json, {"url": page}, f"opened {page}")
+
+
+def _add_from_table(app: typer.Typer, name: str, command: Command) -> None:
+    def send(
+        run: RunName = None,
+        *,
+        wait: Annotated[bool, typer.Option(help="Wait for the outcome.")] = True,
+        timeout: Annotated[str, typer.Option(metavar="DURATION", help="How long to wait.")] = "1h",
+        as_json: AsJson = False,
+        **options: Any,
+    ) -> None:
+        given = {key: value for key, value in options.items() if value is not None}
+        if command.shows and not given:
+            shown = getattr(find_run(run).observe().status, command.shows)
+            _answer(as_json, shown, *(f"{key}: {value or 'off'}" for key, value in shown.items()))
+            return
+        seconds = _read_timeout(timeout) if wait else 0
+        parameters = _read_options(command, given)
+        request = deliver(find_run(run), name, parameters, seconds)
+        changes = join(*(f"{key} is {value}" for key, value in parameters.items()))
+        _report(request, command.done or changes, wait, as_json)
+
+    # Typer finds a command's options in its signature, so the row's take the place of **options.
+    run, *common, _ = signature(send).parameters.values()
+    own = [_option(key, field) for key, field in command.parameters.model_fields.items()]
+    send.__signature__ = signature(send).replace(parameters=[run, *own, *common])  # type: ignore[attr-defined]
+    alone = f" With no option, show the {command.shows}." if command.shows else ""
+    app.command(name, help=command.summary + alone)(send)
+
+
+def _option(name: str, field: FieldInfo) -> Parameter:
+    """A flag, or else text, which the table reads just as it reads a query."""
+    is_flag = field.annotation is bool
+    metavar = None if is_flag else (field.title or name).upper()
+    option = typer.Option(help=field.description, metavar=metavar)
+    default = None if field.is_required() else field.default
+    annotation = Annotated[bool, option] if is_flag else Annotated[str | None, option]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _read_options(command: Command, given: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return command.parameters.read(given)
+    except ValueError as error:
+        name, rest = re.split(r"(?=\W)", str(error), maxsplit=1)
+        option = f"--{name.replace('_', '-')}" if name in command.parameters.model_fields else name
+        raise CommandError(option + rest) from None
+
+
+def _read_timeout(timeout: str) -> float:
+    try:
+        return parse_duration(timeout)
+    except ValueError as error:
+        raise CommandError(f"--timeout: {error}") from None
+
+
+def _report(request: Request, done: str, has_waited: bool, as_json: bool) -> None:
     if as_json:
-        _echo_json({"url": page})
-    else:
-        typer.echo(printable(f"opened {page}"))
+        print(json.dumps(asdict(request)))
+    if request.state == "failed":
+        raise CommandError(f"{request.action} failed: {request.error}")
+    if request.is_open and has_waited:
+        raise CommandError(f"timed out: {request.action} is still {request.state}, and is not withdrawn")
+    if not as_json:
+        at_step = "" if request.step is None else f" at step {request.step}"
+        outcome = join(done + at_step, request.path, separator=": ")
+        print(f"{request.action} requested" if request.is_open else printable(outcome))
 
 
-def _follow(run: Run) -> Iterator[Sighting]:
-    while (sighting := run.look()).state == "live":
-        yield sighting
+def _follow(run: FoundRun) -> Iterator[Observation]:
+    while (seen := run.observe()).state == "live":
+        yield seen
         time.sleep(WATCH_SECONDS)
-    yield sighting
-    if sighting.state != "ended":
-        raise CommandError(f"{sighting.status.name} is gone, and did not end in order")
+    yield seen
+    if seen.state != "ended":
+        raise CommandError(f"{seen.status.name} is gone, and did not end in order")
 
 
-def _echo_json(data: object) -> None:
-    typer.echo(json.dumps(data))
+def _answer(as_json: bool, data: object, *lines: str) -> None:
+    print(json.dumps(data) if as_json else "\n".join(map(printable, lines)))

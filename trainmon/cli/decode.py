@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 
 def decode(record: type[T], data: object) -> T | None:
+    """None if `data` is not such a record."""
     try:
         decoded: T = _validator(record).validate_python(data)  # type: ignore[arg-type]
     except (TypeError, ValueError):

@@ -1,21 +1,19 @@
 """`trainmon demo`: its options. The training itself is in `demo_training`."""
 
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
 from trainmon.cli.errors import CommandError
 from trainmon.runtime.inputs import variable
 
-T = TypeVar("T")
-
-NAME, STEPS, SAVE_EVERY, EVAL_EVERY = "demo", 2000, "30s", "20s"
+NAME, STEPS, SAVE_EVERY, EVAL_EVERY = "demo", "2000", "30s", "20s"
 
 
 def demo(
     steps: Annotated[
-        int | None, typer.Option(min=1, help="Train up to this step.", show_default=str(STEPS))
+        str | None, typer.Option(help="Train up to this step, such as 10k.", show_default=STEPS)
     ] = None,
     output: Annotated[
         Path, typer.Option(file_okay=False, help="The folder for checkpoints.")
@@ -60,6 +58,6 @@ def demo(
     raise typer.Exit(exit_code)
 
 
-def _choose(option: T | None, name: str, default: T) -> T | None:
+def _choose(option: str | None, name: str, default: str) -> str | None:
     """None leaves the setting to its variable, which the recorder reads."""
-    return option if option is not None or variable(name) else default
+    return option or (None if variable(name) else default)

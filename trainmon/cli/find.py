@@ -4,7 +4,7 @@ import re
 from urllib.parse import urlsplit
 
 from trainmon.cli.errors import CommandError
-from trainmon.cli.runs import Run, RunAtAddress, RunInFolder
+from trainmon.cli.runs import FoundRun, RunAtAddress, RunInFolder
 from trainmon.runtime.directory.layout import PublishedRun, RunDirectory
 from trainmon.runtime.inputs import variable
 
@@ -12,8 +12,8 @@ _ADDRESS = re.compile(r"https?://.*|[^\s/]+:\d+/?", re.IGNORECASE)
 _NAMES_SHOWN = 8
 
 
-def find_run(wanted: str | None, *, or_latest: bool = False) -> Run:
-    """By name, folder or address. Unasked: the one live run, or with `or_latest` the last seen."""
+def find_run(wanted: str | None, *, or_latest: bool = False) -> FoundRun:
+    """By name, folder or address. By default the one live run, or with `or_latest` the last."""
     directory = RunDirectory()
     if wanted is None:
         return RunInFolder(_only_run(directory, or_latest))
@@ -44,7 +44,7 @@ def _only_run(directory: RunDirectory, or_latest: bool) -> PublishedRun:
     raise CommandError(f"there is no live run in {directory.path}; give a URL or set TRAINMON_DIR")
 
 
-def _run_at(url: str, runs: list[PublishedRun]) -> Run:
+def _run_at(url: str, runs: list[PublishedRun]) -> FoundRun:
     """A run's own token goes only to the address that it published."""
     for run in map(RunInFolder, runs):
         is_there = run.url and _place(run.url) == _place(url) and not run.is_bound_elsewhere

@@ -19,7 +19,7 @@ _PROBE_SECONDS = 2.0  # a port that takes longer counts as out of reach
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Observation:
     """A run's latest status, and whether the run is still there."""
 
     state: RunState
@@ -27,7 +27,7 @@ class Sighting:
     url: str | None
 
     @classmethod
-    def of(cls, status: Status, state: RunState, url: str | None) -> "Sighting":
+    def of(cls, status: Status, state: RunState, url: str | None) -> "Observation":
         if status.phase == "ended":  # its process may linger, for Prometheus to see the end
             state = "ended"
         return cls(state, status, url if state == "live" else None)
@@ -36,18 +36,15 @@ class Sighting:
         return {"state": self.state, "url": self.url, **self.status.to_json()}
 
 
-class RunAtAddress:
+class RunAtAddress(Client):
     """A run that is not in the run directory."""
 
-    def __init__(self, url: str, token: str | None) -> None:
-        self._client = Client(url, token)
-
-    def look(self) -> Sighting:
-        return Sighting.of(self._client.status(), "live", self._client.url)
+    def observe(self) -> Observation:
+        return Observation.of(self.status(), "live", self.url)
 
     def connect(self) -> Client:
-        self._client.status()  # whatever else has the port is sent no token
-        return self._client
+        self.status()  # raises if something else has the port, which must not get the token
+        return self
 
 
 class RunInFolder:
@@ -60,19 +57,19 @@ class RunInFolder:
     def state(self) -> RunState:
         return "killed" if self.published.is_replaced() else self.published.state()
 
-    def look(self) -> Sighting:
+    def observe(self) -> Observation:
         if self.state() == "live":
             with suppress(UnreachableError):
                 _, status = self._verify()
-                return Sighting.of(status, "live", self.url)
-        if sighting := self.look_in_folder():
-            return sighting
+                return Observation.of(status, "live", self.url)
+        if seen := self.observe_folder():
+            return seen
         self._require_live()
         raise CommandError(f"{self.name} has published no status yet")
 
-    def look_in_folder(self) -> Sighting | None:
+    def observe_folder(self) -> Observation | None:
         state, status = self.state(), self._published_status()
-        return Sighting.of(status, state, self.url) if status else None
+        return Observation.of(status, state, self.url) if status else None
 
     def connect(self) -> Client:
         self._require_live()
@@ -88,10 +85,8 @@ class RunInFolder:
         if self._client is None:
             raise UnreachableError(f"{self.name} serves no HTTP")
         if self.is_bound_elsewhere:
-            raise UnreachableError(
-                f"{self.name} listens only on the loopback of {self.published.owner.host}: "
-                "run this command there"
-            )
+            where = f"the loopback of {self.published.owner.host}"
+            raise UnreachableError(f"{self.name} listens only on {where}: run this command there")
         status, expected = self._client.status(_PROBE_SECONDS), self._published_status()
         if expected is None or _identity(status) != _identity(expected):
             raise UnreachableError(f"another run than {self.name} answers at {self.url}")
@@ -99,9 +94,10 @@ class RunInFolder:
 
     def _require_live(self) -> None:
         if (state := self.state()) != "live":
-            raise CommandError(f"{self.name} {self.fate(state)}")
+            raise CommandError(f"{self.name} {self.describe(state)}")
 
-    def fate(self, state: RunState) -> str:
+    def describe(self, state: RunState) -> str:
+        """Why it is not live, in words that follow its name."""
         if self.published.is_replaced():
             return "was restarted as another process"
         if state == "silent":
@@ -121,7 +117,7 @@ class RunInFolder:
         return None
 
 
-Run = RunAtAddress | RunInFolder
+FoundRun = RunAtAddress | RunInFolder
 
 
 def _is_loopback(url: str) -> bool:

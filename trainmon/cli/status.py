@@ -6,10 +6,10 @@ from trainmon.cli.find import find_run
 
 
 def show_status(run: str | None, as_json: bool) -> None:
-    sighting = find_run(run, or_latest=True).look()
+    seen = find_run(run, or_latest=True).observe()
     if as_json:
-        print(json.dumps(sighting.to_json()))
+        print(json.dumps(seen.to_json()))
     else:
         from trainmon.cli import views
 
-        views.show(views.status_card(sighting))
+        views.show(views.status_card(seen))

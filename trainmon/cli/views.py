@@ -8,7 +8,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from trainmon.cli.runs import Sighting
+from trainmon.cli.runs import Observation
 from trainmon.core.intervals import format_duration, plural
 from trainmon.core.status import Status
 from trainmon.runtime.terminal import text
@@ -29,98 +29,86 @@ def show(view: RenderableType) -> None:
         print("".join(segment.text for segment in line).rstrip())
 
 
-def show_each(sightings: Iterable[Sighting]) -> None:
+def show_each(observations: Iterable[Observation]) -> None:
     """One card that changes at a terminal, and a line for each elsewhere."""
     console = Console()
     if not console.is_interactive:
-        for sighting in sightings:
-            print(_status_line(sighting))
+        for seen in observations:
+            line = f"{seen.status.name} {_state(seen)}: {text.log_line(seen.status)}"
+            print(text.printable(line))
         return
     from rich.live import Live
 
     with Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
-        for sighting in sightings:
-            live.update(status_card(sighting), refresh=True)
+        for seen in observations:
+            live.update(status_card(seen), refresh=True)
 
 
-def run_table(sightings: list[Sighting]) -> Table:
+def run_table(observations: list[Observation]) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
     for heading in ("NAME", "STATE", "STEP", "ETA", "HOST", "SEEN"):
         table.add_column(heading, overflow="fold")
-    for sighting in sightings:
-        status = sighting.status
+    for seen in observations:
+        status = seen.status
         table.add_row(
             _plain(status.name, "bold"),
-            _state(sighting),
+            _state(seen),
             _plain(text.progress(status)),
-            _plain(text.eta(status) if sighting.state == "live" else None),
+            _plain(text.eta(status) if seen.state == "live" else None),
             _plain(status.host),
             _plain(_ago(status.timestamp_seconds)),
         )
     return table
 
 
-def status_card(sighting: Sighting) -> Group:
-    status = sighting.status
+def status_card(seen: Observation) -> Group:
+    status = seen.status
     progress = _plain(f"step {text.progress(status)}")
-    if status.progress_ratio is not None:
-        progress = (
-            gauge(status.progress_ratio, _GAUGE_COLUMNS, sys.stdout.encoding) + "  " + progress
-        )
+    if (ratio := status.progress_ratio) is not None:
+        progress = gauge(ratio, _GAUGE_COLUMNS, sys.stdout.encoding) + "  " + progress
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True)
     table.add_column(overflow="fold")
     table.add_row("progress", progress)
-    for label, value in _facts(sighting).items():
+    for label, value in _facts(seen).items():
         if value:
             table.add_row(label, _plain(value))
-    return Group(Text("  ").join([_plain(status.name, "bold"), _state(sighting)]), table)
+    return Group(Text("  ").join([_plain(status.name, "bold"), _state(seen)]), table)
 
 
-def _status_line(sighting: Sighting) -> str:
-    status = sighting.status
-    return text.printable(f"{status.name} {_state(sighting)}: {text.log_line(status)}")
-
-
-def _facts(sighting: Sighting) -> dict[str, str | None]:
-    status, is_live = sighting.status, sighting.state == "live"
+def _facts(seen: Observation) -> dict[str, str | None]:
+    status, is_live = seen.status, seen.state == "live"
     checkpoint = status.last_checkpoint
     saved = _ago(checkpoint.timestamp_seconds) if checkpoint else None
-    schedule = [
-        f"{key.removesuffix('_every')} {when or 'off'}" for key, when in status.schedule.items()
-    ]
+    schedule = {key.removesuffix("_every"): when or "off" for key, when in status.schedule.items()}
+    mfu = None if status.mfu_ratio is None else f"MFU {status.mfu_ratio:.0%}"
+    elapsed = format_duration(status.elapsed_seconds)
     warnings = [event for event in status.events if event.kind in ("warning", "stall")]
     return {
-        "ended": text.ending(status) if sighting.state == "ended" else None,
+        "ended": text.ending(status) if seen.state == "ended" else None,
         "error": status.error,
         "ETA": text.eta(status) if is_live else None,
         "deadline": _deadline(status) if is_live else None,
         "scalars": text.join(*text.scalars(status)),
-        "speed": text.join(
-            text.pace(status),
-            *text.rates(status),
-            None if status.mfu_ratio is None else f"MFU {status.mfu_ratio:.0%}",
-        ),
+        "speed": text.join(text.pace(status), *text.rates(status), mfu),
         "checkpoint": text.join(text.last_checkpoint(status), saved and f"saved {saved}"),
-        "schedule": text.join(*schedule, separator="; "),
-        "time": text.join(
-            format_duration(status.elapsed_seconds), text.time_spent(status), separator=": "
-        ),
+        "schedule": "; ".join(f"{action} {when}" for action, when in schedule.items()),
+        "time": text.join(elapsed, text.time_spent(status), separator=": "),
         "restarts": _restarts(status),
         "ranks": _ranks(status),
         "warning": f"step {warnings[-1].step}: {warnings[-1].text}" if warnings else None,
-        "where": text.join(status.host, status.job_id and f"job {status.job_id}", sighting.url),
+        "where": text.join(status.host, status.job_id and f"job {status.job_id}", seen.url),
         "seen": None if (ago := _ago(status.timestamp_seconds)) == "just now" else ago,
     }
 
 
-def _state(sighting: Sighting) -> Text:
-    status = sighting.status
-    if sighting.state == "ended":
+def _state(seen: Observation) -> Text:
+    status = seen.status
+    if seen.state == "ended":
         outcome = text.outcome(status.stop_reason)
         return _plain(outcome, _COLOURS[outcome])
-    if sighting.state != "live":
-        return _plain(sighting.state, "red")
+    if seen.state != "live":
+        return _plain(seen.state, "red")
     if status.stalled:
         return _plain(f"stalled in {status.phase}", "red")
     return _plain(text.ACTIVITIES.get(status.phase, "training"), "green")
