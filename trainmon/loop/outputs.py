@@ -27,7 +27,7 @@ class Output(Protocol):
     def close(self) -> None: ...
 
     def patience_seconds(self, event: RunEvent) -> float:
-        """How long whoever caused this event waits for it to be written."""
+        """How long the event's cause waits for it. With 0, it goes with the next heartbeat."""
 
 
 class Outputs:
@@ -37,7 +37,7 @@ class Outputs:
         self.recent: deque[Event] = deque(maxlen=_REMEMBERED_EVENTS)
         self._step = step
         self._queues: list[_Queue] = []
-        self._warned: set[str] = set()
+        self._once = Once()
 
     def open(self, output: Output, status: Callable[[], Status]) -> None:
         self._queues.append(_Queue(output, status))
@@ -59,10 +59,8 @@ class Outputs:
 
     def post(self, events: Sequence[RunEvent]) -> None:
         for event in events:
-            if isinstance(event, Warned) and event.kind:
-                if event.kind in self._warned:
-                    continue
-                self._warned.add(event.kind)
+            if isinstance(event, Warned) and event.kind and not self._once.is_first(event.kind):
+                continue
             kind, _, text, _ = describe(event)
             if kind:
                 text = text if kind in ("warning", "stall") else text[0].upper() + text[1:]
@@ -77,6 +75,8 @@ class Outputs:
 
 
 class _Queue:
+    """One output's thread, and the events that wait for it."""
+
     def __init__(self, output: Output, status: Callable[[], Status]) -> None:
         self.name, self._output = output.name, output
         self._turn = threading.Condition()
@@ -91,7 +91,9 @@ class _Queue:
     def put(self, event: RunEvent) -> None:
         with self._turn:
             self._events.append(event)
-            self._wake(self._output.patience_seconds(event))
+            patience_seconds = self._output.patience_seconds(event)
+            if patience_seconds or not self._output.heartbeat_seconds:
+                self._wake(patience_seconds)
 
     def close(self) -> None:
         with self._turn:
@@ -99,7 +101,10 @@ class _Queue:
             self._wake(HUNG_SECONDS)
 
     def hangs(self) -> bool:
-        """Waits first. A write that is under way uses up the patience, so a hang costs it once."""
+        """Waits for what was sent to be written, and tells whether the output is stuck.
+
+        The age of a write that is under way comes off the wait, so a hang is waited for only once.
+        """
         with self._turn:
             sent, seconds = self._sent, self._patience_seconds - self._busy_seconds()
             is_written = self._turn.wait_for(lambda: self._written >= sent, seconds)

@@ -17,7 +17,7 @@ from trainmon.runtime.directory.rundir import RunFolder
 logger = logging.getLogger("trainmon")
 
 PUBLISH_SECONDS = 2.0
-_SAVE_SECONDS = 0.25  # a SIGKILL straight after a save should find that save published
+SAVE_SECONDS = 0.25  # a SIGKILL straight after a save should find that save published
 
 
 class Publisher:
@@ -32,7 +32,7 @@ class Publisher:
     def patience_seconds(self, event: RunEvent) -> float:
         if isinstance(event, Started | Resumed | Ended):
             return HUNG_SECONDS
-        return _SAVE_SECONDS if isinstance(event, Saved) else 0.0
+        return SAVE_SECONDS if isinstance(event, Saved) else 0.0
 
     def write(self, events: Sequence[RunEvent], status: Status) -> None:
         run = self._run
@@ -44,7 +44,7 @@ class Publisher:
         if Ended() in events:
             self.serve_mailbox()
             self._folder.close(status)
-        elif self._started and (not events or any(map(self.patience_seconds, events))):
+        elif self._started:
             run.host_memory_bytes = process.resident_bytes()
             self._folder.publish(status, url=self._started.public_url, token=self._token)
 

@@ -14,6 +14,11 @@ class Once:
         self._kinds: set[str] = set()
 
     def __call__(self, text: str, kind: str = "") -> None:
-        if kind not in self._kinds:
-            self._kinds.add(kind)
+        if self.is_first(kind):
             self._warn(text)
+
+    def is_first(self, kind: str) -> bool:
+        """For a caller that delivers the warning itself."""
+        is_first = kind not in self._kinds
+        self._kinds.add(kind)
+        return is_first
