@@ -407,7 +407,7 @@ def stranded_in_a_save():
             raise OSError("disk full")
         dist.barrier()
 
-    group.STRANDED_SECONDS = 1
+    group.DEADLOCK_SECONDS = 1
     Job(save=save, save_every="2 steps").train()
 
 

@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed._tensor import Shard, distribute_tensor, init_device_mesh
 
 from trainmon.runtime.checkpoints import Checkpoints
-from trainmon.runtime.distributed import team
+from trainmon.runtime.distributed import writers
 
 root = Path(sys.argv[1])
 dist.init_process_group("gloo")
@@ -62,11 +62,11 @@ attempt("dcp async", lambda folder: dcp.async_save(state, checkpoint_id=folder))
 
 if rank == 0:
     attempt("alone", write_own_file, alone=True)
-    arrival_seconds, team.ARRIVAL_SECONDS = team.ARRIVAL_SECONDS, 0.2
+    arrival_seconds, writers.ARRIVAL_SECONDS = writers.ARRIVAL_SECONDS, 0.2
     attempt("forgot alone", write_own_file)
-    team.ARRIVAL_SECONDS = arrival_seconds
+    writers.ARRIVAL_SECONDS = arrival_seconds
 dist.barrier()
-time.sleep(0.3 * (rank == 0))  # rank 1 finds the invitation that is left from the failed attempt
+time.sleep(0.3 * (rank == 0))  # rank 1 finds the id that is left from the failed attempt
 attempt("after forgetting", write_own_file)
 
 

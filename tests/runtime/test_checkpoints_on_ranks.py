@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import eventually, free_port
 from trainmon.runtime.checkpoints import Checkpoints
-from trainmon.runtime.distributed.team import Team
+from trainmon.runtime.distributed.writers import ManyWriters
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("checkpoints on ranks")]
 
@@ -71,18 +71,18 @@ def test_a_dead_rank_is_an_error_after_the_process_groups_timeout(root):
     assert list((root / "dead rank").iterdir()) == []
 
 
-def test_a_team_from_before_a_restart_takes_in_nobody():
+def test_no_rank_joins_a_save_from_before_a_restart():
     from torch.distributed import HashStore
 
     store = HashStore()
 
     def decide(rank, word):
-        return Team(store, rank, size=8, step=5).decide("begin", lambda: word)
+        return ManyWriters(store, rank, size=8, step=5).broadcast("begin", lambda: word)
 
     with ThreadPoolExecutor(8) as pool:
         assert set(pool.map(decide, range(8), ["old"] * 8)) == {"old"}
-        applicants = store.get("step/5").decode() + "/applicants"
+        joined = store.get("step/5").decode() + "/joined"
         early = [pool.submit(decide, rank, None) for rank in range(1, 8)]
-        eventually(lambda: store.add(applicants, 0) == 14)
+        eventually(lambda: store.add(joined, 0) == 14)
         assert decide(0, "new") == "new"
         assert {future.result() for future in early} == {"new"}

@@ -69,7 +69,7 @@ def test_anyone_can_read_the_target_and_only_the_owner_the_token(tmp_path, monke
     ("reason", "outcome", "code"),
     [("completed", "done", 0), ("signal", "run me again", 75), ("error", "failed", 1)],
 )
-def test_the_end_leaves_a_summary_and_no_way_in(run_dir, reason, outcome, code):
+def test_the_end_leaves_a_summary_and_no_token(run_dir, reason, outcome, code):
     folder = start()
     folder.close(
         a_status(

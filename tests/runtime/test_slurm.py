@@ -70,12 +70,12 @@ def squeue(tmp_path, monkeypatch):
         ("echo controller is down >&2; exit 1", "controller is down"),
         ("echo tomorrow", "'tomorrow'"),
         ("true", "does not list"),
-        pytest.param("/bin/sleep 60", "took over", marks=pytest.mark.slow),
+        pytest.param("/bin/sleep 60", "timed out", marks=pytest.mark.slow),
     ],
 )
 def test_a_bad_squeue_costs_one_warning(squeue, monkeypatch, caplog, body, complaint):
     if "sleep" in body:
-        monkeypatch.setattr(slurm, "_ANSWER_SECONDS", 0.3)
+        monkeypatch.setattr(slurm, "ANSWER_SECONDS", 0.3)
     calls, changes = squeue(body), []
     job = SlurmJob("7", end_timestamp=1.8e9)
     with job.watching(lambda: changes.append(job.end_timestamp)):
@@ -86,7 +86,7 @@ def test_a_bad_squeue_costs_one_warning(squeue, monkeypatch, caplog, body, compl
 
 
 def test_slurms_answer_replaces_the_environments_end_before_the_run_begins(squeue, monkeypatch):
-    monkeypatch.setattr(slurm, "_HOLD_UP_SECONDS", 60)
+    monkeypatch.setattr(slurm, "HOLD_UP_SECONDS", 60)
     squeue("/bin/sleep 0.2; echo 9000000000 7")
     job = SlurmJob("7", end_timestamp=time.time() + 1)
     with job.watching(lambda: None):
@@ -107,7 +107,7 @@ def test_a_missing_squeue_raises_nothing(squeue, caplog):
         eventually(lambda: warnings(caplog))
     assert job.requeue() is False
     watching, requeueing = warnings(caplog)
-    assert "squeue: No such file" in watching
+    assert "No such file or directory: 'squeue'" in watching
     assert "submit it again" in requeueing
 
 

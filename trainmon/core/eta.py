@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from trainmon.core.commands import first_problem
 from trainmon.core.intervals import MAX_COUNT, MAX_SECONDS, Every
-from trainmon.core.pace import Earlier, Pace
+from trainmon.core.pace import EarlierPace, Pace
 from trainmon.core.pauses import REMEMBERED, Pauses, Timer, count_by_timer, count_multiples
 
 Kind = Literal["evaluate", "save", "other"]
@@ -64,7 +64,7 @@ class Forecast:
     """Learns what steps and pauses cost, in constant memory, and adds up those to come."""
 
     def __init__(self) -> None:
-        self._pace = Pace(Earlier())
+        self._pace = Pace(EarlierPace())
         self._pauses = {kind: Pauses() for kind in KINDS}
 
     def add_steps(self, durations: list[float]) -> None:
@@ -90,15 +90,15 @@ class Forecast:
         eval_due_in: float | None,
     ) -> Eta | None:
         """The time left after the pauses at `step`, or None during warm-up."""
-        road = _Road(step, max(step, total_steps), steps_per_epoch)
-        pace = self._pace.predict(road.steps)
+        rest = _Remainder(step, max(step, total_steps), steps_per_epoch)
+        pace = self._pace.predict(rest.steps)
         if pace is None:
             return None
-        if not road.steps:
+        if not rest.steps:
             return Eta(0.0, 0.0, 0.0)
-        stepping = seconds = pace.seconds * road.steps
+        stepping = seconds = pace.seconds * rest.steps
         widening = min(math.sqrt(total_steps / max(1, step)), MAX_WIDENING)
-        spread = (pace.spread * road.steps + LEAST_SPREAD * stepping) * widening
+        spread = (pace.spread * rest.steps + LEAST_SPREAD * stepping) * widening
         unmeasured = 0.0
         schedules: dict[Kind, tuple[Every, float | None]] = {
             "other": (Every(), None),
@@ -107,8 +107,8 @@ class Forecast:
         }
         for kind, (every, due_in) in schedules.items():
             # A timer also runs during the pauses counted so far.
-            timer = _timer(every, due_in, seconds / road.steps)
-            count = self._count(kind, every, timer, road)
+            timer = _timer(every, due_in, seconds / rest.steps)
+            count = self._count(kind, every, timer, rest)
             if cost := self._pauses[kind].cost():
                 seconds += count * cost.seconds
                 spread += count * cost.spread
@@ -134,28 +134,28 @@ class Forecast:
             raise ValueError(
                 f"the ETA's state is damaged: {first_problem(error.errors())}"
             ) from None
-        self._pace = Pace(Earlier(**dict(stored.pace)))
+        self._pace = Pace(EarlierPace(**dict(stored.pace)))
         for kind in KINDS:
             self._pauses[kind] = Pauses(getattr(stored, kind).steps, getattr(stored, kind).seconds)
 
-    def _count(self, kind: Kind, every: Every, timer: Timer | None, road: "_Road") -> int:
+    def _count(self, kind: Kind, every: Every, timer: Timer | None, rest: "_Remainder") -> int:
         """How many pauses of this kind are still to come."""
         # Every run ends with a save, so count the saves before the last step and add that one.
         final = kind == "save"
-        until = road.total_steps - final
+        until = rest.total_steps - final
         if every:
-            periods = road.periods(every)
-            by_timer = count_by_timer(periods, timer, road.step, until) if timer else 0
-            return count_multiples(periods, road.step, until) + by_timer + final
+            periods = rest.periods(every)
+            by_timer = count_by_timer(periods, timer, rest.step, until) if timer else 0
+            return count_multiples(periods, rest.step, until) + by_timer + final
         pauses = self._pauses[kind]
-        count = pauses.count_by_rhythm(road.step, until)
-        if count is None and kind != "save" and road.ends_only_epoch(list(pauses.steps)):
-            count = count_multiples(road.periods(Every(epochs=(1,))), road.step, until)
+        count = pauses.count_by_rhythm(rest.step, until)
+        if count is None and kind != "save" and rest.ends_only_epoch(list(pauses.steps)):
+            count = count_multiples(rest.periods(Every(epochs=(1,))), rest.step, until)
         return (count or 0) + final
 
 
 @dataclass(frozen=True)
-class _Road:
+class _Remainder:
     """The part of the plan that lies ahead."""
 
     step: int

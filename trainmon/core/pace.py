@@ -1,10 +1,9 @@
 """How long the steps to come will take, judged from the steps so far."""
 
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from statistics import fmean
 from typing import NamedTuple
-
-from trainmon.core.guess import Guess
 
 # Warm-up is over at the first of these (seconds, steps) to be reached.
 WARM_UP = ((30, 1), (10, 10), (1, 100))
@@ -18,7 +17,17 @@ SAME_HARDWARE = 0.03
 MAX_MARKS = 16 * BLOCKS
 
 
-class Earlier(NamedTuple):
+class Estimate(NamedTuple):
+    seconds: float
+    spread: float
+
+    @classmethod
+    def around(cls, seconds: float, seen: Sequence[float]) -> "Estimate":
+        """The spread is the mean distance to what was seen, at most the duration itself."""
+        return cls(seconds, min(seconds, fmean([abs(value - seconds) for value in seen])))
+
+
+class EarlierPace(NamedTuple):
     """What the processes before a resume learned."""
 
     steps: int = 0
@@ -33,7 +42,7 @@ class Pace:
     steps were grouped into calls.
     """
 
-    def __init__(self, earlier: Earlier) -> None:
+    def __init__(self, earlier: EarlierPace) -> None:
         self._earlier = earlier
         self._warm = False
         self._warm_up_steps = 0
@@ -57,17 +66,19 @@ class Pace:
         if self._steps:
             self._seconds += seconds
 
-    def predict(self, steps_left: int) -> Guess | None:
+    def predict(self, steps_left: int) -> Estimate | None:
         """The mean time of the next steps, or None until a step has been timed after warm-up."""
         if not self._steps:
             return None
         blocks = self._blocks()
         ahead = min(1, steps_left / self._steps)
-        return self._with_earlier(Guess.around(_extrapolate(blocks, ahead), blocks))
+        return self._with_earlier(Estimate.around(_extrapolate(blocks, ahead), blocks))
 
-    def learned(self) -> Earlier:
-        guess = self.predict(0)
-        return Earlier(self._earlier.steps + self._steps, *guess) if guess else self._earlier
+    def learned(self) -> EarlierPace:
+        estimate = self.predict(0)
+        return (
+            EarlierPace(self._earlier.steps + self._steps, *estimate) if estimate else self._earlier
+        )
 
     def _warm_up(self, durations: list[float]) -> int:
         """Returns how many of the steps belong to warm-up."""
@@ -98,17 +109,17 @@ class Pace:
         before, after = self._marks[int(index) : int(index) + 2]
         return before + share * (after - before)
 
-    def _with_earlier(self, guess: Guess) -> Guess:
+    def _with_earlier(self, estimate: Estimate) -> Estimate:
         """The old scatter always counts. The old pace counts only if the new one agrees."""
         earlier = self._earlier
         if not earlier.seconds:
-            return guess
+            return estimate
         weight = earlier.steps / (earlier.steps + self._steps)
-        seconds, spread = guess
+        seconds, spread = estimate
         if abs(earlier.seconds - seconds) <= min(spread, SAME_HARDWARE * seconds):
             seconds += weight * (earlier.seconds - seconds)
         spread += weight * (min(1, earlier.spread / earlier.seconds) * seconds - spread)
-        return Guess(seconds, spread)
+        return Estimate(seconds, spread)
 
 
 def _extrapolate(blocks: list[float], ahead: float) -> float:

@@ -7,7 +7,7 @@ from itertools import combinations, pairwise
 from statistics import fmean, median_high
 from typing import NamedTuple
 
-from trainmon.core.guess import Guess
+from trainmon.core.pace import Estimate
 
 REMEMBERED = 16
 # The spread of a cost that was measured once, as a share of it.
@@ -43,16 +43,16 @@ class Pauses:
             self._costs.append(seconds)
             self.steps.append(step)
 
-    def cost(self) -> Guess | None:
+    def cost(self) -> Estimate | None:
         """How long the next one will take, or None if none was measured."""
         costs = list(self._costs)
         if len(costs) < 2 and self._cost_before_resume is not None:
             costs.append(self._cost_before_resume)
         if len(costs) < 2:
-            return Guess(costs[0], FIRST_SPREAD * costs[0]) if costs else None
+            return Estimate(costs[0], FIRST_SPREAD * costs[0]) if costs else None
         # One is often far slower than the rest: the first compiles, or fills a cache.
         costs.remove(max(costs))
-        return Guess.around(fmean(costs), costs)
+        return Estimate.around(fmean(costs), costs)
 
     def count_by_rhythm(self, step: int, total_steps: int) -> int | None:
         """How many are to come, or None unless two gaps agree and the rhythm still holds."""

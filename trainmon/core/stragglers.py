@@ -5,7 +5,6 @@ differs is when each rank reaches a collective. At random moments all ranks repo
 have begun; the share of moments at which a rank is behind is the share of a step by which it lags.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,17 +17,17 @@ _REMEMBERED_ROUNDS = 120
 
 
 class Report(NamedTuple):
-    """One rank's figures for one round. NaN is unknown."""
+    """One rank's figures for one round."""
 
-    collectives: float = math.nan
-    training: float = math.nan
-    steps: float = math.nan
-    step_seconds: float = math.nan
-    data_seconds: float = math.nan  # in all
-    samples: float = math.nan
-    tokens: float = math.nan
-    samples_per_second: float = math.nan
-    tokens_per_second: float = math.nan
+    collectives: int = 0
+    training: bool = False
+    steps: int = 0
+    step_seconds: float | None = None
+    data_seconds: float = 0.0  # in all
+    samples: int | None = None
+    tokens: int | None = None
+    samples_per_second: float | None = None
+    tokens_per_second: float | None = None
 
 
 class Stragglers:
@@ -39,9 +38,9 @@ class Stragglers:
         self._behind, self._waited, self._steps = np.zeros((3, len(hosts)))
         self._last_waited, self._last_steps = np.zeros((2, len(hosts)))
 
-    def add(self, reports: NDArray[np.float64]) -> Ranks | None:
-        """Takes a row for each rank. Returns None while some rank is not training."""
-        column = dict(zip(Report._fields, reports.T.copy(), strict=True))
+    def add(self, reports: Sequence[Report]) -> Ranks | None:
+        """Takes a report from each rank. Returns None while some rank is not training."""
+        column = dict(zip(Report._fields, np.array(reports, float).T, strict=True))  # None is NaN
         step_seconds, collectives = column["step_seconds"], column["collectives"]
         waited, steps = column["data_seconds"], column["steps"]
         new_waits, new_steps = waited - self._last_waited, steps - self._last_steps
@@ -78,18 +77,13 @@ class Stragglers:
         )
 
 
-def collectives_compare(reports: NDArray[np.float64]) -> bool:
+def collectives_compare(reports: Sequence[Report]) -> bool:
     """Whether the ranks are within a step's worth of collectives of each other.
 
     gloo counts sends and receives too, so the stages of a pipeline drift apart for good.
     """
-    least, most = Report(*reports.min(axis=0)), Report(*reports.max(axis=0))
-    return bool(most.collectives - least.collectives <= 1 + least.collectives / max(least.steps, 3))
-
-
-def total(values: NDArray[np.float64]) -> float:
-    """The sum of those that are known, or NaN where none is."""
-    return math.nan if np.isnan(values).all() else float(np.nansum(values))
+    counts, steps = [r.collectives for r in reports], min(r.steps for r in reports)
+    return max(counts) - min(counts) <= 1 + min(counts) / max(steps, 3)
 
 
 def _median_rank(values: NDArray[np.float64]) -> float:

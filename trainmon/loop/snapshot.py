@@ -1,20 +1,18 @@
 """Builds the `Status` of a run, and its report to the other ranks. Safe on any thread."""
 
-import math
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from trainmon.core.eta import Eta
 from trainmon.core.status import Counters, FrozenDict, Status
 from trainmon.loop.run import Run
 from trainmon.runtime import cuda
 from trainmon.runtime.distributed.peers import Share
+from trainmon.runtime.distributed.peers import add_known as add_known
 
 if TYPE_CHECKING:
     from trainmon.core.stragglers import Report
-
-Number = TypeVar("Number", int, float)
 
 
 def snapshot(run: Run) -> Status:
@@ -24,8 +22,8 @@ def snapshot(run: Run) -> Status:
     with run.lock:
         run.fold()
         now, timestamp = run.clock(), time.time()
-        position, steps, saves = run.position, run.steps, run.control.saves
-        control, deadline = run.control, run.schedule.deadline
+        position, steps, control = run.position, run.steps, run.control
+        saves, deadline = control.saves, run.schedule.deadline
         step, planned_steps = position.step, position.planned_steps()
         phase_seconds = run.timeline.totals(now)
         elapsed = sum(phase_seconds.values())
@@ -117,29 +115,18 @@ def report(run: Run) -> "Report":
 
     with run.lock:
         run.fold()
-        figures = (
-            run.timeline.pause is None and run.control.saves.in_flight_since is None,
-            run.steps.count,
-            run.steps.percentile_seconds(0.5)[0],
-            run.timeline.data_seconds,
-            *_own_share(run),
+        return Report(
+            training=run.timeline.pause is None and run.control.saves.in_flight_since is None,
+            steps=run.steps.count,
+            step_seconds=run.steps.percentile_seconds(0.5)[0],
+            data_seconds=run.timeline.data_seconds,
+            **_own_share(run)._asdict(),
         )
-    return Report(0, *(math.nan if figure is None else figure for figure in figures))
 
 
 def job_share(run: Run) -> Share:
     """The counts of all ranks, since this process began."""
-    own, others = _own_share(run), run.peers.others
-    return Share(
-        add_known(own.samples, others.samples),
-        add_known(own.tokens, others.tokens),
-        add_known(own.samples_per_second, others.samples_per_second),
-        add_known(own.tokens_per_second, others.tokens_per_second),
-    )
-
-
-def add_known(first: Number | None, second: Number | None) -> Number | None:
-    return second if first is None else first if second is None else first + second
+    return Share._make(map(add_known, _own_share(run), run.peers.others))
 
 
 def _own_share(run: Run) -> Share:

@@ -17,11 +17,11 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from trainmon.runtime.distributed.team import Solo, Team, assemble
+from trainmon.runtime.distributed.writers import Writers, gather_writers
 from trainmon.runtime.futures import after, as_future
 from trainmon.runtime.inputs import local_folder
 
@@ -56,17 +56,17 @@ class Checkpoints:
         torch.distributed every rank must call this, unless the one that does passes `alone=True`.
         """
         step = operator.index(step)
-        draft = _Draft(self.folder, step, self._keep, Solo() if alone else assemble(step))
+        draft = _Draft(self.folder, step, self._keep, Writers() if alone else gather_writers(step))
         with draft.abandoned_on_error():
             upload = as_future(writer(draft.begin()))
         return after(upload, partial(draft.finish, upload)) if upload else draft.finish()
 
 
 class _Draft:
-    """One checkpoint on its way into the folder. Only the team's leader renames or deletes."""
+    """One checkpoint on its way into the folder. Only the leading rank renames or deletes."""
 
-    def __init__(self, folder: Path, step: int, keep: int | None, team: Solo | Team) -> None:
-        self._folder, self._step, self._keep, self._team = folder, step, keep, team
+    def __init__(self, folder: Path, step: int, keep: int | None, writers: Writers) -> None:
+        self._folder, self._step, self._keep, self._writers = folder, step, keep, writers
         self._scratch = _new_scratch(folder)
         self._order = 0
 
@@ -75,7 +75,7 @@ class _Draft:
         return self._scratch / "contents"
 
     def begin(self) -> Path:
-        self._scratch = self._folder / self._team.decide("begin", self._create)
+        self._scratch = self._folder / self._writers.broadcast("begin", self._create)
         if not self._contents.is_dir():
             raise FileNotFoundError(f"{self._folder} is not the folder that rank 0 saves to")
         return self._contents
@@ -84,12 +84,12 @@ class _Draft:
         with self.abandoned_on_error():
             if upload:
                 upload.result()
-            self._team.meet("write")
-            if self._team.first_on_host:  # fsync reaches only its own host's cache
+            self._writers.barrier("write")
+            if self._writers.first_on_host:  # fsync reaches only its own host's cache
                 _flush_tree(self._contents)
-            self._team.meet("flush")
-            name = self._team.decide("publish", self._publish)
-        self._team.disband()
+            self._writers.barrier("flush")
+            name = self._writers.broadcast("publish", self._publish)
+        self._writers.leave()
         return self._folder / name
 
     @contextmanager
@@ -98,9 +98,9 @@ class _Draft:
             yield
         except BaseException as error:
             try:
-                self._team.fail(error)
+                self._writers.fail(error)
             finally:
-                if self._team.leads:
+                if self._writers.leads:
                     self._remove_scratch()
             raise
 
@@ -157,8 +157,7 @@ class _Draft:
         _scratch_in_use.discard(self._scratch.name)
 
 
-@dataclass(frozen=True, order=True)
-class _Entry:
+class _Entry(NamedTuple):
     order: int
     step: int
     path: Path

@@ -23,7 +23,7 @@ def count_batches(iterable: Iterable[object]) -> int:
     count = 0
     with random_state_kept(iterable), ExitStack() as stack:
         if stderr.is_terminal():
-            from trainmon.runtime.terminal.bar import Bar, Frame
+            from trainmon.runtime.terminal.bar import Frame, showing
 
             declared = length_hint(iterable)
 
@@ -31,13 +31,13 @@ def count_batches(iterable: Iterable[object]) -> int:
                 ratio = count / declared if 0 < declared >= count else None
                 return Frame("counting", ratio, [f"{count} batches"])
 
-            stack.enter_context(Bar(frame))
-        for _ in _stand_in(iterable):
+            stack.enter_context(showing(frame))
+        for _ in _without_persistent_workers(iterable):
             count += 1
     return count
 
 
-def _stand_in(iterable: Iterable[object]) -> Iterable[object]:
+def _without_persistent_workers(iterable: Iterable[object]) -> Iterable[object]:
     """Workers that outlived the count would carry its random state into training."""
     if getattr(iterable, "persistent_workers", False):
         iterable = copy.copy(iterable)

@@ -27,7 +27,7 @@ def current_device() -> int | None:
 
 
 def memory_bytes(device: int) -> tuple[int | None, int | None]:
-    """Allocated and reserved, by PyTorch's own books. A pluggable allocator keeps none."""
+    """Allocated and reserved, as PyTorch's allocator counts them. A pluggable one does not."""
     with suppress(Exception):
         stats = _cuda().memory_stats_as_nested_dict(device)
         return stats["allocated_bytes"]["all"]["current"], stats["reserved_bytes"]["all"]["current"]

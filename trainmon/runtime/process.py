@@ -1,4 +1,4 @@
-"""Facts about this process."""
+"""Facts about this process, and when another began."""
 
 import itertools
 import os
@@ -19,12 +19,21 @@ def claim_age_seconds() -> float:
     """
     if next(_runs) or is_interactive():
         return 0.0
-    if sys.platform != "linux":
-        return time.monotonic() - _IMPORTED
-    # psutil rounds this to the second, and goes by the wall clock, which may have jumped.
-    fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
-    started = int(fields[19]) / os.sysconf("SC_CLK_TCK")
-    return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - started)
+    if sys.platform == "linux" and (started := started_seconds(os.getpid())) is not None:
+        return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - started)
+    return time.monotonic() - _IMPORTED
+
+
+def started_seconds(pid: int) -> float | None:
+    """On Linux, since the boot. None for a process that is dead, or that /proc does not show."""
+    try:
+        # Linux derives a start time from the boot time, which moves when the wall clock is set.
+        boot_seconds = psutil.boot_time() if psutil.LINUX else 0.0
+        process = psutil.Process(pid)
+        is_dead = process.status() == psutil.STATUS_ZOMBIE
+        return None if is_dead else process.create_time() - boot_seconds
+    except (psutil.Error, OSError):
+        return None
 
 
 def resident_bytes() -> int | None:

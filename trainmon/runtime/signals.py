@@ -21,7 +21,7 @@ class Signals:
         self.received: signal.Signals | None = None
         self._numbers, self._on_signal = numbers, on_signal
         self._previous: dict[signal.Signals, Any] = {}
-        self._owed: dict[int, None] = {}  # to the handlers that were there before; an ordered set
+        self._owed: dict[int, None] = {}  # an ordered set of signals for the earlier handlers
 
     @property
     def active(self) -> bool:

@@ -4,28 +4,24 @@ import logging
 import os
 import re
 import signal
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from subprocess import DEVNULL, PIPE, Popen, SubprocessError
 
 from trainmon.runtime.distributed.peers import Peers
 from trainmon.runtime.once import Once
 
 logger = logging.getLogger("trainmon")
 
-_ANSWER_SECONDS = 20.0
-_HOLD_UP_SECONDS = 2.0  # the longest that entering or leaving waits for Slurm
+ANSWER_SECONDS = 20.0
+HOLD_UP_SECONDS = 2.0  # the longest that entering or leaving waits for Slurm
 _SHORTEST_PAUSE_SECONDS = 30.0
 _LONGEST_PAUSE_SECONDS = 600.0
 
 _Limits = Sequence[float | None]  # the end and the grace period
-
-
-class SlurmError(Exception):
-    pass
 
 
 class SlurmJob:
@@ -67,14 +63,14 @@ class SlurmJob:
             else:
                 thread.start()
                 if self.end_timestamp:  # a stale one from the environment must not stop the run
-                    asked.wait(_HOLD_UP_SECONDS)
+                    asked.wait(HOLD_UP_SECONDS)
             if peers:
                 peers.relay(lambda: (self.end_timestamp, self.grace_seconds), learn)
             yield
         finally:
             client.close()
             if thread.is_alive():
-                thread.join(_HOLD_UP_SECONDS)
+                thread.join(HOLD_UP_SECONDS)
 
     def requeue(self) -> bool:
         """Puts the job back in the queue, unless somebody else has decided its fate.
@@ -90,7 +86,7 @@ class SlurmJob:
                 return False
             logger.info("requeueing Slurm job %s", self.id)
             client.run("scontrol", "requeue", self.id)
-        except (SlurmError, ValueError) as error:
+        except (OSError, SubprocessError, ValueError) as error:
             logger.warning("could not requeue Slurm job %s, so submit it again: %s", self.id, error)
             return False
         return True
@@ -132,7 +128,7 @@ class SlurmJob:
     def _ask_for_end(self, client: "_Client") -> float | None:
         end, *label = self._ask(client, "EndTime", "JobArrayID")
         if not (end.isdecimal() or end in ("NONE", "N/A", "Unknown")):
-            raise SlurmError(f"squeue gave {end!r} as the end")
+            raise SubprocessError(f"squeue gave {end!r} as the end")
         self.label = label[0] if label and "_" in label[0] else self.id
         return float(end) if end.isdecimal() else None
 
@@ -140,7 +136,7 @@ class SlurmJob:
         columns = ",".join(f"{field}:40" for field in fields)
         answer = client.run("squeue", "--noheader", f"--jobs={self.id}", f"--Format={columns}")
         if not answer.strip():
-            raise SlurmError("squeue does not list it")
+            raise SubprocessError("squeue does not list it")
         line = answer.strip().splitlines()[0]  # a heterogeneous job has one for each part
         return line.strip().split(maxsplit=len(fields) - 1)
 
@@ -157,7 +153,7 @@ class _Client:
 
     def __init__(self) -> None:
         self.closed = threading.Event()
-        self._process: subprocess.Popen[str] | None = None
+        self._process: Popen[str] | None = None
 
     def run(self, *command: str) -> str:
         # People keep filters such as SQUEUE_STATES in their shell, and jobs inherit them.
@@ -166,28 +162,26 @@ class _Client:
             for name, value in os.environ.items()
             if not name.startswith(("SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS"))
         }
-        try:
-            process = self._process = subprocess.Popen(
-                command,
-                env=environment | {"SLURM_TIME_FORMAT": "%s"},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                errors="replace",
-                start_new_session=True,  # sites wrap these commands in scripts: end the whole group
-            )
-        except OSError as error:
-            raise SlurmError(f"{command[0]}: {error.strerror}") from error
+        process = self._process = Popen(
+            command,
+            env=environment | {"SLURM_TIME_FORMAT": "%s"},
+            stdin=DEVNULL,
+            stdout=PIPE,
+            stderr=PIPE,
+            errors="replace",
+            start_new_session=True,  # sites wrap these commands in scripts: end the whole group
+        )
         with process:
-            if self.closed.is_set():
-                self._kill()
             try:
-                output, complaint = process.communicate(timeout=_ANSWER_SECONDS)
-            except subprocess.TimeoutExpired:
+                if self.closed.is_set():
+                    self._kill()
+                output, complaint = process.communicate(timeout=ANSWER_SECONDS)
+            finally:
                 self._kill()
-                raise SlurmError(f"{command[0]} took over {_ANSWER_SECONDS:g} s") from None
         if process.returncode:
-            raise SlurmError(f"{command[0]} exited with {process.returncode}: {complaint.strip()}")
+            raise SubprocessError(
+                f"{command[0]} exited with {process.returncode}: {complaint.strip()}"
+            )
         return output
 
     def close(self) -> None:

@@ -1,18 +1,18 @@
-"""A chore that repeats on a thread of its own, where no fault of it can reach training."""
+"""A task that repeats on a thread of its own, where no fault of it can reach training."""
 
 import threading
 from collections.abc import Callable
 
 from trainmon.runtime.once import Once
 
-_JOIN_SECONDS = 2.0  # a chore stuck on a dead file system must not hold up the exit
+_JOIN_SECONDS = 2.0  # a task stuck on a dead file system must not hold up the exit
 
 
 class Ticker:
-    """Calls `chore` every `seconds` of real time while entered. Its first fault is logged."""
+    """Calls `task` every `seconds` of real time while entered. Its first fault is logged."""
 
-    def __init__(self, name: str, seconds: float, chore: Callable[[], object]) -> None:
-        self._name, self._seconds, self._chore = name, seconds, chore
+    def __init__(self, name: str, seconds: float, task: Callable[[], object]) -> None:
+        self._name, self._seconds, self._task = name, seconds, task
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._repeat, name=f"trainmon-{name}", daemon=True)
 
@@ -29,6 +29,6 @@ class Ticker:
         warn = Once()
         while not self._stopped.wait(self._seconds):
             try:
-                self._chore()
+                self._task()
             except Exception as error:
                 warn(f"the {self._name} failed, and training goes on: {error!r}")

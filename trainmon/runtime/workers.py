@@ -61,7 +61,10 @@ def _start_shielded(
 
 
 def _start_helpers(method: str) -> None:
-    """Before masking: a fork server would pass the mask to all its children, a tracker lift it."""
+    """Starts multiprocessing's own processes before the signals are blocked.
+
+    A fork server would pass the mask on to all its children, and starting a tracker lifts it.
+    """
     from multiprocessing import forkserver, resource_tracker
 
     if method == "forkserver":

@@ -1,7 +1,7 @@
 """Commands through files, for whoever shares the run directory but can't reach the port.
 
-A sender leaves `commands/ID.json`. Whoever deletes that file decides its fate: the run, which
-then keeps `replies/ID.json` up to date, or the sender, who thereby withdraws it.
+A sender leaves `commands/ID.json`. Only one of the two can delete that file: the run, which then
+obeys it and keeps `replies/ID.json` up to date, or the sender, who thereby withdraws it.
 """
 
 import secrets

@@ -6,7 +6,7 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
+from trainmon.runtime import process
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Owner:
             host=socket.gethostname(),
             pid_space=_pid_space(),
             pid=os.getpid(),
-            started_seconds=_started_seconds(os.getpid()),
+            started_seconds=process.started_seconds(os.getpid()),
             job_id=job_id,
             restart_count=int(restarts) if restarts.isdecimal() else 0,
         )
@@ -43,24 +43,12 @@ class Owner:
         is_here = self.is_on_this_host and self.pid_space == _pid_space()
         if not is_here or self.started_seconds is None:
             return None
-        started = _started_seconds(self.pid)
+        started = process.started_seconds(self.pid)
         return started is not None and abs(started - self.started_seconds) < 1.5
 
     def is_requeue_of(self, other: "Owner") -> bool:
         is_same_job = self.job_id is not None and self.job_id == other.job_id
         return is_same_job and self.restart_count > other.restart_count
-
-
-def _started_seconds(pid: int) -> float | None:
-    """None for a process that is dead, or that /proc does not show."""
-    try:
-        # Linux derives a start time from the boot time, which moves when the wall clock is set.
-        boot_seconds = psutil.boot_time() if psutil.LINUX else 0.0
-        process = psutil.Process(pid)
-        is_dead = process.status() == psutil.STATUS_ZOMBIE
-        return None if is_dead else process.create_time() - boot_seconds
-    except (psutil.Error, OSError):
-        return None
 
 
 def _pid_space() -> str:

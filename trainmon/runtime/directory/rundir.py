@@ -51,7 +51,7 @@ class RunFolder:
         for suffix in itertools.count(2):
             folder = cls(directory, owner)
             with folder._warning_once():
-                if not folder._hold():
+                if not folder._holds_name():
                     owner = replace(owner, name=f"{name}-{suffix}")
                     continue
                 directory.prune()
@@ -63,7 +63,7 @@ class RunFolder:
         if self._closed:
             return
         with self._warning_once():
-            if not self._hold():
+            if not self._holds_name():
                 raise OSError(f"another process has taken the name {self.name!r}")
             self._write(STATUS, {"status": status.to_json()})
             if token and not self.token_path.exists():
@@ -81,9 +81,9 @@ class RunFolder:
     def close(self, status: Status) -> None:
         self._closed = True
         with self._warning_once():
-            if not self._hold():
+            if not self._holds_name():
                 return
-            for path in self._ways_in():
+            for path in self._access_files():
                 with self._warning_once():
                     path.unlink(missing_ok=True)
             self._write(STATUS, {"status": status.to_json()})
@@ -109,7 +109,7 @@ class RunFolder:
     def _journal_path(self, run_id: str) -> Path:
         return self._directory.journals / f"{layout.folder_name(run_id)}.json"
 
-    def _hold(self) -> bool:
+    def _holds_name(self) -> bool:
         """Whether the name is this process's, after taking it if it is free."""
         files.make_public_folder(self._directory.path)
         files.make_private_folder(self._directory.runs)
@@ -118,17 +118,17 @@ class RunFolder:
             if holder.owner == self._owner:
                 return True
             is_free = holder.state() != "live" or self._owner.is_requeue_of(holder.owner)
-            return is_free and self._take(holder.claim_number + 1)
+            return is_free and self._take_name(holder.claim_number + 1)
         number = max(layout.claim_numbers(self.path), default=0)
         claim = layout.claim_path(self.path, number)
         if claim.exists() and not claim.is_file():
             self._warn(f"ignoring {claim}, which is not a regular file", "claim")
-            return self._take(number + 1)
+            return self._take_name(number + 1)
         # A claim that can't be read is being written right now, unless it is old.
         quiet_seconds = layout.quiet_seconds(claim, *([self.path / STATUS] if number else []))
-        return quiet_seconds >= layout.SILENT_SECONDS and self._take(number + 1)
+        return quiet_seconds >= layout.SILENT_SECONDS and self._take_name(number + 1)
 
-    def _take(self, number: int) -> bool:
+    def _take_name(self, number: int) -> bool:
         try:
             files.create(layout.claim_path(self.path, number), files.encode(asdict(self._owner)))
         except FileExistsError:
@@ -139,13 +139,13 @@ class RunFolder:
         leftovers = [layout.claim_path(self.path, old) for old in earlier]
         leftovers += self.path.glob(files.DRAFTS)  # of a process killed while it wrote
         leftovers += [self.path / SUMMARY, self.path / STATUS, self._target_path]
-        for path in [*leftovers, *self._ways_in()]:
+        for path in [*leftovers, *self._access_files()]:
             path.unlink(missing_ok=True)
         for name in (COMMANDS, REPLIES):
             shutil.rmtree(self.path / name, ignore_errors=True)
         return True
 
-    def _ways_in(self) -> list[Path]:
+    def _access_files(self) -> list[Path]:
         return [self.token_path, self.path / layout.SIGN_IN, self.path / ADDRESS]
 
     def _write(self, file_name: str, record: Mapping[str, Any]) -> None:

@@ -8,6 +8,7 @@ from trainmon.core import status
 from trainmon.core.intents import Intents
 
 T = TypeVar("T")
+Number = TypeVar("Number", int, float)
 
 
 class RanksLostError(RuntimeError):
@@ -39,7 +40,7 @@ class Peers:
         return self._intents()
 
     def carried_out(self, now: float) -> bool:
-        """Ends that step. True if the next one must call `agreed` too."""
+        """The agreed actions are done. True if the next step must call `agreed` too."""
         return False
 
     def upcoming(self) -> Intents:
@@ -53,15 +54,16 @@ class Peers:
     # They raise RanksLostError where that fails.
 
     def maximum(self, purpose: str, values: Sequence[int], *, patient: bool = False) -> list[int]:
-        """A `patient` rank does not suspect the others of being stuck."""
-        return list(values)
+        """A `patient` rank never takes its wait for a deadlock with the user's collectives."""
+        own = [int(value) for value in values]
+        return self._all_reduce(purpose, own, lambda a, b: list(map(max, a, b)), patient=patient)
 
     def union(self, purpose: str, names: Set[str]) -> frozenset[str]:
-        return frozenset(names)
+        return frozenset(self._all_reduce(purpose, list(names), lambda a, b: list({*a, *b})))
 
     def share(self, data: T) -> T:
         """Rank 0's JSON-able data."""
-        return data
+        return self._all_reduce("share a setting", data, lambda of_parent, _: of_parent)
 
     def add_up(self, step: int, *, last: bool = False) -> None:
         """Makes `others` exact. After the `last` time, ranks may leave without notice."""
@@ -69,17 +71,28 @@ class Peers:
     def batch_limit(self, key: str, quorum: int) -> "BatchLimit":
         return BatchLimit()
 
+    def _all_reduce(
+        self, purpose: str, value: T, combine: Callable[[T, T], T], *, patient: bool = False
+    ) -> T:
+        return value
+
 
 class BatchLimit:
     """Decides where a pass inside an evaluation is cut short."""
 
     def allows(self, batches_done: int, *, hurry: bool) -> bool:
-        """Whether to take another batch."""
+        """Whether to take another batch. With `hurry`, this rank wants the pass cut short."""
         return not hurry
 
     def finish(self) -> bool:
         """This rank has taken its last batch. False if the pass was cut short on another."""
         return True
+
+
+def add_known(*numbers: Number | None) -> Number | None:
+    """The sum of those that are known, or None where none is."""
+    known = [number for number in numbers if number is not None]
+    return sum(known) if known else None
 
 
 def world_size() -> int:

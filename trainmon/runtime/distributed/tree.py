@@ -18,7 +18,7 @@ from typing import Any
 from trainmon.runtime.distributed.address import address_towards, own_address
 from trainmon.runtime.distributed.channel import PATIENCE_SECONDS, Channel
 from trainmon.runtime.distributed.peers import RanksLostError
-from trainmon.runtime.distributed.polling import poll
+from trainmon.runtime.distributed.store import poll
 
 logger = logging.getLogger("trainmon")
 
@@ -40,12 +40,12 @@ class Tree:
         """Gives each channel its own connections. One rank's failure ends every rank's wait."""
         children = len(range(self._size)[FAN_OUT * self._rank + 1 :][:FAN_OUT])
         try:
-            address = self._check_in()
+            address = self._wait_for_all_ranks()
             for number, channel in enumerate(channels):
                 if self._rank > 0:
-                    self._call_parent(channel, f"{number}/{(self._rank - 1) // FAN_OUT}")
+                    self._connect_to_parent(channel, f"{number}/{(self._rank - 1) // FAN_OUT}")
                 if children:
-                    self._admit(channel, f"{number}/{self._rank}", address, children)
+                    self._accept_children(channel, f"{number}/{self._rank}", address, children)
         except BaseException as error:
             reason = f"rank {self._rank} could not join the others: {str(error) or repr(error)}"
             if isinstance(error, OSError):
@@ -59,8 +59,8 @@ class Tree:
             for link in self._unclaimed:
                 link.close()
 
-    def _check_in(self) -> str:
-        """Waits for all ranks, and returns the address to listen on."""
+    def _wait_for_all_ranks(self) -> str:
+        """Returns the address to listen on."""
         store, address = self._store, own_address(self._store)
         if not (is_loopback := ip_address(address).is_loopback):
             store.set("remote", address)
@@ -79,7 +79,7 @@ class Tree:
             return address_towards(store.get("remote").decode())
         return address
 
-    def _call_parent(self, channel: Channel, key: str) -> None:
+    def _connect_to_parent(self, channel: Channel, key: str) -> None:
         if not self._wait(lambda: self._store.check([key]), _LINK_SECONDS):
             raise TimeoutError("the rank above it never listened")
         address, port, secret = json.loads(self._store.get(key))
@@ -93,7 +93,7 @@ class Tree:
         channel.add(parent, is_parent=True)
         self._unclaimed.remove(parent)
 
-    def _admit(self, channel: Channel, key: str, address: str, children: int) -> None:
+    def _accept_children(self, channel: Channel, key: str, address: str, children: int) -> None:
         listener, secret = self._open(address), secrets.token_hex(16)
         listener.bind((address, 0))
         listener.listen()

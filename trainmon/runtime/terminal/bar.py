@@ -6,9 +6,9 @@ replace sys.stdout to keep out of the way of print(). So Rich only colours and c
 
 import io
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import ClassVar
 
 from rich.console import Console
 from rich.text import Text
@@ -18,6 +18,8 @@ from trainmon.runtime.ticker import Ticker
 
 REDRAW_SECONDS = 0.25
 _GAP = "  "
+
+_bars: list[object] = []
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,7 @@ def gauge(ratio: float, width: int, encoding: str) -> Text:
 
 
 def lay_out(frame: Frame, width: int, encoding: str) -> Text:
-    title = Text(frame.title)
-    title.stylize("bold")
+    title = Text.assemble((frame.title, "bold"))
     title.truncate(width // 4, overflow="ellipsis")
     parts = [title]
     if frame.ratio is not None:
@@ -49,33 +50,23 @@ def lay_out(frame: Frame, width: int, encoding: str) -> Text:
     return line
 
 
-class Bar:
-    """Redraws `frame()` from a thread while entered. Of several bars, the newest shows."""
+@contextmanager
+def showing(frame: Callable[[], Frame]) -> Iterator[None]:
+    """Redraws `frame()` from a thread. Of several bars, the newest shows."""
+    rich = Console(file=io.StringIO(), force_terminal=stderr.is_terminal(), force_jupyter=False)
 
-    _entered: ClassVar[list["Bar"]] = []
+    def draw() -> None:
+        if _bars[-1:] == [frame]:
+            width = stderr.columns() - rich.legacy_windows  # that console wraps at once
+            line = lay_out(frame(), width, getattr(sys.stderr, "encoding", None) or "ascii")
+            with rich.capture() as captured:
+                rich.print(line, end="", soft_wrap=True)
+            stderr.shared.draw_bar(captured.get(), width)
 
-    def __init__(self, frame: Callable[[], Frame]) -> None:
-        self._frame = frame
-        self._ticker = Ticker("progress bar", REDRAW_SECONDS, self._draw)
-        self._rich = Console(
-            file=io.StringIO(), force_terminal=stderr.is_terminal(), force_jupyter=False
-        )
-
-    def __enter__(self) -> "Bar":
-        self._entered.append(self)
-        self._ticker.__enter__()
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._entered.remove(self)
-        self._ticker.__exit__()
+    _bars.append(frame)
+    try:
+        with Ticker("progress bar", REDRAW_SECONDS, draw):
+            yield
+    finally:
+        _bars.remove(frame)
         stderr.shared.erase_bar()
-
-    def _draw(self) -> None:
-        if self._entered[-1:] != [self]:
-            return
-        width = stderr.columns() - self._rich.legacy_windows  # that console wraps at once
-        line = lay_out(self._frame(), width, getattr(sys.stderr, "encoding", None) or "ascii")
-        with self._rich.capture() as captured:
-            self._rich.print(line, end="", soft_wrap=True)
-        stderr.shared.draw_bar(captured.get(), width)

@@ -69,7 +69,7 @@ class Console:
                 title = text.printable(status.name)
                 return bar.Frame(title, status.progress_ratio, _details(status))
 
-            self._bar.enter_context(bar.Bar(frame))
+            self._bar.enter_context(bar.showing(frame))
 
 
 def _announce(name: str, url: str | None, token_path: str | None) -> None:

@@ -1,7 +1,8 @@
 """The ranks that write one checkpoint together.
 
-They talk through torch.distributed's key-value store, never by a collective, so this is safe on
-any thread while training goes on. Every wait ends, and one rank's failure ends them all.
+They talk through the store, never by a collective, so this is safe on any thread while training
+goes on. Each save's keys lie under a random id that rank 0 posts, so that what an earlier attempt
+left can't be mistaken for them. Every wait ends, and one rank's failure ends them all.
 """
 
 import os
@@ -13,56 +14,55 @@ from contextlib import suppress
 from typing import Any
 
 from trainmon.runtime.distributed.peers import world_size
-from trainmon.runtime.distributed.polling import poll
+from trainmon.runtime.distributed.store import poll, store_under
 
 ARRIVAL_SECONDS = 60.0
 
 
-def assemble(step: int) -> "Solo | Team":
+def gather_writers(step: int) -> "Writers":
     """Waits until every rank has come to save `step`."""
     dist: Any = sys.modules.get("torch.distributed")
     if (size := world_size()) > 1:
-        store = dist.distributed_c10d._get_default_store()
-        return Team(dist.PrefixStore("trainmon/checkpoints", store), dist.get_rank(), size, step)
+        return ManyWriters(store_under("trainmon/checkpoints"), dist.get_rank(), size, step)
     if dist and not dist.is_initialized() and os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
         raise RuntimeError(
             "this is one of several ranks, but it has no process group: destroy that only "
             "after the Recorder's `with`. If this rank saves by itself, pass alone=True"
         )
-    return Solo()
+    return Writers()
 
 
-class Solo:
-    """A team of one."""
+class Writers:
+    """One process that writes alone. `ManyWriters` extends it."""
 
     leads = first_on_host = True
 
-    def decide(self, topic: str, decision: Callable[[], str]) -> str:
-        return decision()
+    def broadcast(self, topic: str, action: Callable[[], str]) -> str:
+        return action()
 
-    def meet(self, topic: str) -> None:
+    def barrier(self, topic: str) -> None:
         pass
 
     def fail(self, error: BaseException) -> None:
         pass
 
-    def disband(self) -> None:
+    def leave(self) -> None:
         pass
 
 
-class Team:
+class ManyWriters(Writers):
     def __init__(self, store: Any, rank: int, size: int, step: int) -> None:
         self._store, self._rank, self._size = store, rank, size
         self._patience: float = store.timeout.total_seconds()  # the process group's own
         self._id = ""
-        self._admitted = False
+        self._is_counted = False
         self.leads = rank == 0
 
-        invitation = f"step/{step}"
+        id_key = f"step/{step}"
         if self.leads:
             self._id = secrets.token_hex(8)
-            store.set(invitation, self._id)
-        arrived = self._admit if self.leads else lambda: self._apply(invitation)
+            store.set(id_key, self._id)
+        arrived = self._all_have_joined if self.leads else lambda: self._join(id_key)
         seconds = min(ARRIVAL_SECONDS, self._patience)
         if not poll(arrived, seconds):
             raise TimeoutError(
@@ -71,16 +71,16 @@ class Team:
             )
         self.first_on_host = self._count(f"host/{socket.gethostname()}", add=1) == 1
 
-    def decide(self, topic: str, decision: Callable[[], str]) -> str:
-        """Calls `decision` on rank 0, and returns its result on every rank."""
+    def broadcast(self, topic: str, action: Callable[[], str]) -> str:
+        """Calls `action` on rank 0, and returns its result on every rank."""
         key = self._key(topic)
         if self.leads:
-            self._store.set(key, decision())
+            self._store.set(key, action())
         else:
             self._wait(lambda: self._store.check([key]), f"rank 0 to {topic} the checkpoint")
         return self._read(key)
 
-    def meet(self, topic: str) -> None:
+    def barrier(self, topic: str) -> None:
         self._count(topic, add=1)
         self._wait(lambda: self._count(topic) == self._size, f"every rank to {topic} its part")
 
@@ -92,31 +92,31 @@ class Team:
         if first not in (mine, str(error)) and isinstance(error, Exception):
             raise RuntimeError(first) from error  # ours may be a mere consequence
 
-    def disband(self) -> None:
+    def leave(self) -> None:
         """Rank 0 leaves last, because the store may live in its process."""
         with suppress(RuntimeError):
             self._count("left", add=1)
             if self.leads:
                 poll(lambda: self._count("left") == self._size, ARRIVAL_SECONDS)
 
-    def _admit(self) -> bool:
-        if self._count("applicants") < self._size - 1:
+    def _all_have_joined(self) -> bool:
+        if self._count("joined") < self._size - 1:
             return False
         self._store.set(self._key("complete"), "yes")
         return True
 
-    def _apply(self, invitation: str) -> bool:
-        # The invitation may be left from an earlier save or from before an elastic restart. Then
-        # its team is either full already or never completed, and rank 0 will post a new one.
-        if not self._store.check([invitation]):
+    def _join(self, id_key: str) -> bool:
+        # The id may be left from an earlier save or from before an elastic restart. Then either
+        # its count is full already or it never becomes complete, and rank 0 will post a new one.
+        if not self._store.check([id_key]):
             return False
-        if (team_id := self._read(invitation)) != self._id and not self._is_member():
-            self._id = team_id
-            self._admitted = self._count("applicants", add=1) < self._size
+        if (posted := self._read(id_key)) != self._id and not self._is_member():
+            self._id = posted
+            self._is_counted = self._count("joined", add=1) < self._size
         return self._is_member()
 
     def _is_member(self) -> bool:
-        return self._admitted and bool(self._store.check([self._key("complete")]))
+        return self._is_counted and bool(self._store.check([self._key("complete")]))
 
     def _wait(self, condition: Callable[[], bool], what: str) -> None:
         failure = self._key("failure")
