@@ -39,7 +39,7 @@ class Training(threading.Thread):
         self.saved, self.evaluated, self.fault = [], [], None
         self.may_step, self.is_held = threading.Event(), False
         self.may_step.set()
-        self.recorder = Recorder(name, save=self.save, evaluate=self.evaluated.append, **settings)
+        self.recorder = Recorder(name, save=self.save, evaluate=self.evaluate, **settings)
         self.folder = RunDirectory().folder(name)
 
     def __enter__(self):
@@ -67,6 +67,11 @@ class Training(threading.Thread):
             raise self.fault
         self.saved.append(step)
         return f"/ckpt/{step}"
+
+    def evaluate(self, step):
+        if self.fault:
+            raise self.fault
+        self.evaluated.append(step)
 
 
 @pytest.fixture
@@ -110,6 +115,23 @@ def test_stop_without_saving(trainmon, run):
     assert trainmon("stop", "--no-save").code == 0
     run.join()
     assert (run.saved, run.recorder.status().stop_reason) == ([], "requested")
+
+
+def test_of_two_stops_the_one_that_saves_counts(trainmon, run):
+    run.may_step.clear()
+    eventually(lambda: run.is_held)
+    for option in ("--no-save", "--save"):
+        assert trainmon("stop", option, "--no-wait").out == "stop requested\n"
+    run.may_step.set()
+    run.join()
+    assert run.saved == [run.recorder.status().step]
+
+
+def test_a_failed_evaluation_fails_the_command_and_training_goes_on(trainmon, refusal, run):
+    run.fault = RuntimeError("out of memory")
+    assert refusal("evaluate") == "evaluate failed: RuntimeError: out of memory"
+    run.fault = None
+    assert trainmon("evaluate").code == 0
 
 
 def test_a_failed_save_fails_the_command(refusal, run):

@@ -246,11 +246,12 @@ def test_it_works_under_a_path_prefix(page, save, slash):
 def test_a_hidden_tab_stops_polling_and_still_learns_how_the_run_ended(page):
     polls = []
     with pytest.raises(MemoryError), trainmon.Recorder("run") as rec:  # noqa: PT012
+        page.clock.install(time=0)
+        page.clock.pause_at(60)
         open_live(page, rec.url)
         page.evaluate(HIDE_TAB, True)
-        page.wait_for_timeout(1000)
         page.on("request", lambda request: "/history" in request.url and polls.append(request))
-        page.wait_for_timeout(2500)
+        page.clock.run_for(10_000)
         rec.step(loss=0.5)
         raise MemoryError("out of memory")
     expect(page).to_have_title("Failed · run · trainmon")

@@ -168,7 +168,7 @@ def _report(request: Request, done: str, has_waited: bool, as_json: bool) -> Non
     if request.state == "failed":
         raise CommandError(f"{request.action} failed: {request.error}")
     if request.is_open and has_waited:
-        raise CommandError(f"timed out: {request.action} is still {request.state}, and is not withdrawn")
+        raise CommandError(f"timed out: {request.action} is still {request.state}, not withdrawn")
     if not as_json:
         at_step = "" if request.step is None else f" at step {request.step}"
         outcome = join(done + at_step, request.path, separator=": ")
