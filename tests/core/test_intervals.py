@@ -67,7 +67,6 @@ def test_intervals(value, every):
         (0.5, "write '0.5s'"),
         (0, "write 'off'"),
         (True, "write it like"),
-        ("steps", "write it like '500 steps'"),
         ("1.0005k steps", "whole number"),
         ("1h30", "can't read"),
         ("-5m", "can't read"),

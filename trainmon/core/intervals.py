@@ -66,7 +66,7 @@ def parse_every(value: object, *, allow_auto: bool = False) -> Every:
             if not allow_auto:
                 raise ValueError("only save_every can be 'auto'")
             auto = True
-        elif (match := _COUNT.fullmatch(part)) and part != "steps":  # the Trainer's word for some
+        elif match := _COUNT.fullmatch(part):
             count = _scaled(match[1] or "1", match[2])
             if not 1 <= count <= MAX_COUNT or count % 1:
                 raise ValueError(f"{part!r} needs a whole number from 1 to {MAX_COUNT:.0e}")

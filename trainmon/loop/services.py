@@ -13,7 +13,7 @@ from trainmon.core.events import Ended, Started
 from trainmon.core.status import RUN_ME_AGAIN, exit_code
 from trainmon.loop.publisher import Publisher
 from trainmon.loop.run import Run
-from trainmon.loop.settings import warn_of_misspelt_variables
+from trainmon.loop.settings import warn_of_mistaken_variables
 from trainmon.loop.snapshot import freeze, report, snapshot
 from trainmon.loop.watchdog import Watchdog
 from trainmon.runtime.directory.layout import TOKEN, RunDirectory
@@ -99,7 +99,7 @@ class Services:
 
     def _lead(self) -> None:
         run = self._run
-        warn_of_misspelt_variables()
+        warn_of_mistaken_variables()
         publisher = Publisher(run, self.token)
         run.outputs.open(publisher, self._status)  # which gives the run a name of its own
         token_path = str(RunDirectory().folder(run.name) / TOKEN)

@@ -15,7 +15,7 @@ from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, Validati
 
 from trainmon.core.intervals import MAX_COUNT, OFF, Every, parse_count, parse_duration, parse_every
 from trainmon.runtime.directory.layout import custom_directory
-from trainmon.runtime.inputs import variable
+from trainmon.runtime.inputs import is_url, variable
 
 logger = logging.getLogger("trainmon")
 
@@ -73,6 +73,16 @@ def _number(value: object) -> object:
     return parse_count(value) if isinstance(value, str) else value
 
 
+def _port(value: object) -> object:
+    return 0 if value is False else value  # any free one
+
+
+def _every(value: object, *, allow_auto: bool = False) -> Every:
+    if str(value).lower() == "steps":  # the Trainer's word, whose number is given apart
+        logger.warning("the interval 'steps' is read as every step. For fewer, write '500 steps'")
+    return parse_every(value, allow_auto=allow_auto)
+
+
 def _time_limit(value: object) -> float | None:
     return None if str(value).lower() in OFF else parse_duration(value)
 
@@ -81,8 +91,8 @@ Seconds = Annotated[float, PlainValidator(parse_duration)]
 Whole = Annotated[int, BeforeValidator(_number)]
 Count = Annotated[Whole, Field(ge=1, le=MAX_COUNT)]
 Flops = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
-Cadence = Annotated[Every, PlainValidator(lambda value: parse_every(value))]
-SaveCadence = Annotated[Every, PlainValidator(partial(parse_every, allow_auto=True))]
+Cadence = Annotated[Every, PlainValidator(_every)]
+SaveCadence = Annotated[Every, PlainValidator(partial(_every, allow_auto=True))]
 
 
 class Settings(BaseModel, frozen=True):
@@ -97,7 +107,7 @@ class Settings(BaseModel, frozen=True):
 
     serve: bool = True
     host: str = "127.0.0.1"
-    port: Annotated[Whole, Field(ge=0, le=65535)] = 18666
+    port: Annotated[Whole, Field(ge=0, le=65535), BeforeValidator(_port)] = 18666
     token: Annotated[str | bool, PlainValidator(_token), Field(repr=False)] = True
 
     time_limit: Annotated[float | None, PlainValidator(_time_limit)] = None
@@ -122,7 +132,6 @@ def read_settings(**arguments: object) -> Settings:
     for name in arguments.keys() - Settings.model_fields.keys():
         advice = _advice(name, str, "save", "evaluate", "log", "clock")
         raise TypeError(f"trainmon has no setting {name!r}{advice}")
-    custom_directory()  # refuses a URL now, and on every rank
     variables = {name: variable(spelt) for spelt, name in _variables().items()}
     given = {name: v.strip() if isinstance(v, str) else v for name, v in arguments.items()}
     given = {name: value for name, value in given.items() if value is not None}
@@ -151,7 +160,9 @@ def check_callbacks(**callbacks: Callable[..., object] | None) -> None:
             ) from None
 
 
-def warn_of_misspelt_variables() -> None:
+def warn_of_mistaken_variables() -> None:
+    if is_url(variable("TRAINMON_DIR") or ""):
+        logger.warning("TRAINMON_DIR can't be a URL, so it is read as %s", custom_directory())
     for spelt, name in _variables().items():
         is_from_kubernetes = re.search(r"(^|_)(service_(host|port)|port_\d+_)|._port$", name)
         if name not in (*Settings.model_fields, "dir") and not is_from_kubernetes:

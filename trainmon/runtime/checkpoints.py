@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 from trainmon.runtime.distributed.writers import Writers, gather_writers
 from trainmon.runtime.futures import after, as_future
-from trainmon.runtime.inputs import local_folder
+from trainmon.runtime.inputs import NoFolderError, expand_home, is_url
 
 logger = logging.getLogger("trainmon")
 
@@ -40,7 +40,11 @@ class Checkpoints:
     def __init__(self, folder: str | os.PathLike[str], keep: int | None = 3) -> None:
         if keep is True or (keep is not None and operator.index(keep) < 1):
             raise ValueError(f"keep must be at least 1, or None to keep all, not {keep}")
-        self.folder = local_folder(folder, "Checkpoints").absolute()
+        if is_url(folder):
+            raise NoFolderError(
+                "Checkpoints: a folder is needed, not a URL. For a bucket, give where it is mounted"
+            )
+        self.folder = expand_home(folder).absolute()
         self._keep = keep
 
     def latest(self) -> Path | None:

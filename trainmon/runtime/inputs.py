@@ -15,11 +15,11 @@ def variable(name: str) -> str | None:
     return re.sub(r"""^(["'])([^"']*)\1$""", r"\2", text).strip() or None
 
 
-def local_folder(folder: str | os.PathLike[str], setting: str) -> Path:
-    """Refuses a URL, which Path would take for a folder such as "s3:"."""
-    if re.match(r"\s*([a-zA-Z][\w+.-]+:+)+/", str(folder)):
-        raise NoFolderError(
-            f"{setting}: a folder is needed, not a URL. For a bucket, give where it is mounted"
-        )
+def is_url(folder: str | os.PathLike[str]) -> bool:
+    """Path would take one for a local folder such as "s3:"."""
+    return bool(re.match(r"\s*([a-zA-Z][\w+.-]+:+)+/", str(folder)))
+
+
+def expand_home(folder: str | os.PathLike[str]) -> Path:
     # Path.expanduser would raise for a user with no home, as containers often have.
     return Path(os.path.expanduser(folder))  # noqa: PTH111

@@ -14,7 +14,7 @@ import platformdirs
 
 from trainmon.runtime.directory import files
 from trainmon.runtime.directory.owner import Owner
-from trainmon.runtime.inputs import local_folder, variable
+from trainmon.runtime.inputs import expand_home, variable
 
 # "silent" is a run on another host with no heartbeat: killed, frozen or cut off.
 RunState = Literal["live", "ended", "killed", "silent"]
@@ -33,7 +33,7 @@ _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))[a-z0-9][a-z0-
 def custom_directory() -> Path | None:
     if not (setting := variable("TRAINMON_DIR")):
         return None
-    path = local_folder(setting, "TRAINMON_DIR")
+    path = expand_home(setting)
     with suppress(OSError):  # the working directory has been deleted
         path = path.absolute()
     return path
