@@ -366,6 +366,21 @@ def signal_in_evaluation(kind):
     return job.train() | {"seen": len(seen)}
 
 
+def signal_in_the_loops_own_evaluation():
+    job, seen, scores = Job(evaluate=None), [], []
+    with job.rec as rec:
+        rec.step()
+        with rec.evaluating():
+            for batch in rec.batches(range(5000)):
+                seen.append(batch)
+                dist.all_reduce(torch.ones(1))
+                pause()
+                if (batch, RANK) == (2, 1):
+                    signal.raise_signal(signal.SIGTERM)
+            scores.append(len(seen))
+    return job.result(seen=len(seen), scores=scores)
+
+
 def straggler():
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
     job = Job(total_steps=25, per_rank_metrics=True)

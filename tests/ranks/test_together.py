@@ -15,6 +15,7 @@ OTHERS = """
     straddling_clocks deadline http steps_turn_slow request_on_every_rank meetings:map
     meetings:stream save_fails_on_one_rank last_save_fails_on_one_rank background_save
     signal_in_evaluation:together signal_in_evaluation:alone straggler
+    signal_in_the_loops_own_evaluation
     slow_save_near_the_deadline request_met_by_an_epochs_save uneven_lists_end_with_the_plan
     background_last_save leaving_at_different_steps union closed_group_is_freed
     interrupted_while_joining
@@ -179,6 +180,14 @@ def test_a_signal_cuts_an_evaluation_short(played, kind):
     assert (agreed(played, scenario)["actions"], first["status"]["scalars"]) == ([[3, "save"]], {})
     assert 1 <= first["seen"] < 500
     assert second["seen"] == (first["seen"] if kind == "together" else 0)
+
+
+def test_no_rank_takes_a_part_of_its_own_evaluation_for_the_whole(played):
+    first, second = results(played, "signal_in_the_loops_own_evaluation")
+    for rank in (first, second):
+        assert (rank["actions"], rank["scores"]) == ([[1, "save"]], [])
+        assert rank["status"]["stop_reason"] == "signal"
+    assert 3 <= first["seen"] == second["seen"] < 500
 
 
 def test_a_straggler_is_found_under_ddp(played):
