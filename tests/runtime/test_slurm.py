@@ -1,5 +1,7 @@
 """SlurmJob against a real Slurm, and against stand-ins for a squeue that misbehaves."""
 
+import multiprocessing
+import os
 import sys
 import threading
 import time
@@ -120,6 +122,30 @@ def test_leaving_ends_a_hung_squeue_and_its_children(squeue, caplog):
     eventually(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE, 10)
     eventually(lambda: "trainmon-slurm" not in [thread.name for thread in threading.enumerate()])
     assert warnings(caplog) == []
+
+
+def test_a_worker_forked_as_squeue_starts_does_not_hold_its_answer_back(squeue, monkeypatch):
+    def slow_pipe():
+        ends = plain_pipe()
+        if threading.current_thread().name == "trainmon-slurm":
+            starting.set()
+            time.sleep(0.1)
+        return ends
+
+    squeue("echo 9000000000 7")
+    job, starting, plain_pipe = SlurmJob("7"), threading.Event(), os.pipe
+    monkeypatch.setattr(os, "pipe", slow_pipe)
+    monkeypatch.setattr(slurm, "HOLD_UP_SECONDS", 60)
+    monkeypatch.setattr(slurm, "ANSWER_SECONDS", 600)
+    worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
+    with job.watching(lambda: None):
+        starting.wait()
+        worker.start()
+        try:
+            assert eventually(lambda: job.end_timestamp, seconds=20) == 9e9
+        finally:
+            worker.kill()
+            worker.join()
 
 
 @pytest.fixture(scope="module")

@@ -17,11 +17,15 @@ from trainmon.runtime.once import Once
 logger = logging.getLogger("trainmon")
 
 ANSWER_SECONDS = 20.0
-HOLD_UP_SECONDS = 2.0  # the longest that entering or leaving waits for Slurm
+HOLD_UP_SECONDS = 2.0  # the longest that entering, leaving or a fork waits for Slurm
 _SHORTEST_PAUSE_SECONDS = 30.0
 _LONGEST_PAUSE_SECONDS = 600.0
 
 _Limits = Sequence[float | None]  # the end and the grace period
+
+# A loader's worker that was forked while a command starts would inherit its pipes, and the answer
+# would not end until that worker did. So a fork waits for this lock.
+_starting = threading.RLock()
 
 
 class SlurmJob:
@@ -162,15 +166,16 @@ class _Client:
             for name, value in os.environ.items()
             if not name.startswith(("SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS"))
         }
-        process = self._process = Popen(
-            command,
-            env=environment | {"SLURM_TIME_FORMAT": "%s"},
-            stdin=DEVNULL,
-            stdout=PIPE,
-            stderr=PIPE,
-            errors="replace",
-            start_new_session=True,  # sites wrap these commands in scripts: end the whole group
-        )
+        with _starting:
+            process = self._process = Popen(
+                command,
+                env=environment | {"SLURM_TIME_FORMAT": "%s"},
+                stdin=DEVNULL,
+                stdout=PIPE,
+                stderr=PIPE,
+                errors="replace",
+                start_new_session=True,  # sites wrap these commands in scripts: end the whole group
+            )
         with process:
             try:
                 if self.closed.is_set():
@@ -192,3 +197,16 @@ class _Client:
         if self._process and self._process.returncode is None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
+
+
+def _after_fork() -> None:
+    with suppress(RuntimeError):  # the wait ran out
+        _starting.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _starting.acquire(timeout=HOLD_UP_SECONDS),
+        after_in_parent=_after_fork,
+        after_in_child=_after_fork,
+    )
