@@ -4,14 +4,26 @@ import lightning.pytorch
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.integrations import streams
 from tests.integrations.streams import BATCH, Stream
 from tests.integrations.support import ScriptedJob
 from trainmon.integrations.lightning import TrainmonCallback
 
-__all__ = ["CSVLogger", "EarlyStopping", "Job", "ModelCheckpoint", "Stream", "TrainmonCallback"]
+__all__ = [
+    "AsyncCheckpointIO",
+    "CSVLogger",
+    "EarlyStopping",
+    "Job",
+    "ModelCheckpoint",
+    "Stream",
+    "TorchCheckpointIO",
+    "TrainmonCallback",
+]
 
 SCORE = "score"
 FROM_THE_LATEST = {"ckpt_path": "last"}
@@ -38,7 +50,6 @@ class Scripted:
         job.in_step(self.global_step + 1)
         loss = self.layer(batch).square().mean()
         job.losses.append(loss.item())
-        job.draws.append(torch.rand(1).item())
         self.log("train/size", float(index))
         return loss
 
@@ -47,7 +58,11 @@ class Scripted:
         self.log("score", float(self.global_step), sync_dist=True)
 
     def on_validation_end(self):
-        self.job.evaluations.append(self.global_step)
+        score = self.trainer.callback_metrics[SCORE].item()
+        self.job.in_evaluation_end(self.global_step, score)
+
+    def on_train_epoch_end(self):
+        self.job.epoch_ends.append((self.current_epoch, self.global_step))
 
     def on_save_checkpoint(self, checkpoint):
         self.job.spend(5)
@@ -56,6 +71,61 @@ class Scripted:
     def configure_optimizers(self):
         self.job.planned = self.trainer.estimated_stepping_batches  # starts the loader's workers
         return torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
+
+
+class Sensitive(Scripted):
+    """Its weights show a hook or a scheduler's step that was left out or repeated."""
+
+    def training_step(self, batch, index):
+        loss = super().training_step(batch, index)
+        self.log("mean loss", loss, on_step=False, on_epoch=True)
+        return loss
+
+    def on_train_batch_end(self, outputs, batch, index):
+        self.layer.bias.data += 0.1
+
+    def on_train_epoch_end(self):
+        super().on_train_epoch_end()
+        self.layer.weight.data *= 0.9
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
+        schedulers = [
+            {"monitor": "train/size", "interval": "step"},
+            {"monitor": "mean loss", "interval": "epoch"},
+        ]
+        for each in schedulers:  # nothing passes this threshold, so each call lowers the rate
+            each["scheduler"] = ReduceLROnPlateau(optimizer, factor=0.9, patience=0, threshold=1)
+        return [optimizer], schedulers
+
+
+class Picklable(lightning.pytorch.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 1)
+
+    def training_step(self, batch):
+        return self.layer(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+class SpawningData(lightning.pytorch.LightningDataModule):
+    """Its worker gets a copy of it, and with that of the trainer and of every callback."""
+
+    def collate(self, items):
+        return torch.stack(items)
+
+    def train_dataloader(self):
+        worker = {"num_workers": 1, "multiprocessing_context": "spawn"}
+        return DataLoader(rows(1), BATCH, collate_fn=self.collate, **worker)
+
+
+def bare_trainer(folder, package=lightning.pytorch, **args):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    defaults = {"num_sanity_val_steps": 0, "accelerator": "cpu", **quiet}
+    return package.Trainer(default_root_dir=folder, **(defaults | args))
 
 
 class Job(ScriptedJob):
@@ -71,30 +141,24 @@ class Job(ScriptedJob):
         evaluation=0,
         callbacks=(),
         package=lightning.pytorch,
+        module=Scripted,
+        loader=DataLoader,
         **args,
     ):
         torch.manual_seed(0)
         super().__init__(TrainmonCallback, settings)
-        self.folder, self.losses, self.draws = folder / "checkpoints", [], []
-        self.model = type("Model", (Scripted, package.LightningModule), {})(self)
+        self.folder, self.losses = folder / "checkpoints", []
+        self.model = type("Model", (module, package.LightningModule), {})(self)
         self.hooks = self.model
-        self.loader = DataLoader(rows(10) if data is None else data, BATCH, num_workers=workers)
+        self.loader = loader(rows(10) if data is None else data, BATCH, num_workers=workers)
         self.validation = DataLoader(rows(evaluation), BATCH) if evaluation else None
         defaults = {
             "max_epochs": -1 if "max_steps" in args else 1,
             "limit_val_batches": 1.0 if evaluation else 0,
             "enable_checkpointing": any(isinstance(c, ModelCheckpoint) for c in callbacks),
-            "num_sanity_val_steps": 0,
-            "logger": False,
-            "enable_progress_bar": False,
-            "enable_model_summary": False,
-            "accelerator": "cpu",
         }
-        self.trainer = package.Trainer(
-            default_root_dir=folder,
-            callbacks=[*callbacks, *filter(None, [self.callback])],
-            **{**defaults, **args},
-        )
+        callbacks = [*callbacks, *filter(None, [self.callback])]
+        self.trainer = bare_trainer(folder, package, callbacks=callbacks, **(defaults | args))
 
     def train(self, **kwargs):
         self.trainer.fit(self.model, self.loader, self.validation, **self.resuming, **kwargs)
@@ -148,6 +212,7 @@ def job(
 
 
 def resumable_job(folder, settings, **args):
-    """All batches are alike, since Lightning reads the data from its start again."""
-    own = [ModelCheckpoint(save_last=True)]
-    return job(folder, settings, data=rows(1).repeat(10, 1), callbacks=own, **args)
+    """Five batches an epoch, in steps of two. Lightning leaves it to the loader to resume."""
+    args = {"callbacks": [ModelCheckpoint(save_last=True)], "evaluation": 3, **args}
+    parts = {"data": rows(5), "loader": StatefulDataLoader, "module": Sensitive}
+    return job(folder, settings, accumulation=2, **parts, **args)

@@ -61,6 +61,13 @@ def signal_in_an_evaluation(make_job, folder):
     return job
 
 
+def resume_with_that_evaluation(make_job, folder):
+    folder = folder.with_name("signal_in_an_evaluation")
+    job = make_job(folder, {"total_steps": 7}, evaluation=2, own_evaluations=3, max_steps=LONG)
+    job.resume_from(3)
+    return job
+
+
 def counts(make_job, folder):
     tokens = {"include_num_input_tokens_seen": "all"} if make_job is trainer_job else {}
     return make_job(folder, {}, accumulation=2, max_steps=6, **tokens)
@@ -126,6 +133,7 @@ def main(folder):
         signal_to_one_rank_with_workers,
         resume,
         signal_in_an_evaluation,
+        resume_with_that_evaluation,
         counts,
         stream_that_runs_out,
         save_that_fails_on_rank_0,

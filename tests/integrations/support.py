@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 
+import torch
+
 
 def terminate():
     os.kill(os.getpid(), signal.SIGTERM)
@@ -32,6 +34,7 @@ class ScriptedJob:
         self.clock = (settings or {}).get("clock")
         self.at, self.at_evaluation_batch, self.statuses = {}, {}, {}
         self.trained, self.saves, self.evaluations, self.evaluation_batches = [], [], [], 0
+        self.epoch_ends, self.scores, self.draws, self.modes = [], [], [], []
         self.resuming = {}
 
     @property
@@ -49,12 +52,18 @@ class ScriptedJob:
     def in_step(self, step):
         self.spend(1)
         self.trained.append(step)
+        self.draws.append(torch.rand(1).item())
         self.at.pop(step, lambda: None)()
 
     def in_evaluation_batch(self):
         self.spend(10)
+        torch.rand(1)
         self.evaluation_batches += 1
         self.at_evaluation_batch.pop(self.evaluation_batches, lambda: None)()
+
+    def in_evaluation_end(self, step, score):
+        self.evaluations.append(step)
+        self.scores.append(score)
 
     def weights(self):
         return [p.detach().flatten().tolist() for p in self.model.parameters()]

@@ -1,12 +1,15 @@
 """What every framework's callback promises. `framework` is its support module."""
 
+import gc
 import signal
 import sys
 import threading
+import weakref
 
 import pytest
 
 from tests.integrations.support import terminate, terminate_with_workers, warnings
+from tests.support import FakeClock
 
 pytestmark = [
     pytest.mark.slow,
@@ -109,25 +112,64 @@ def test_an_evaluation_with_no_data_fails_and_training_goes_on(framework, tmp_pa
     assert (status.step, status.stop_reason, job.checkpoints()) == (4, "completed", [2, 4])
 
 
-@pytest.mark.parametrize("stop_at", [2, 3, 4])
-@pytest.mark.parametrize("plan", [{"epochs": 2}, {"max_steps": 6}], ids=str)
-def test_a_stopped_run_resumes_to_the_same_weights(framework, tmp_path, stop_at, plan):
-    def job(folder, settings):
-        return framework.resumable_job(folder, settings, accumulation=4, evaluation=1, **plan)
+def signal_in_a_step(job, step):
+    job.at[step] = terminate
 
-    whole = job(tmp_path / "whole", None)
-    whole.train()
-    first = job(tmp_path, {"eval_every": "1 step"})
-    first.at[stop_at] = terminate
-    stopped = first.train()
-    second = job(tmp_path, {})
-    status = second.train(**framework.FROM_THE_LATEST)
 
-    assert (stopped.step, stopped.stop_reason, first.recorder.exit_code) == (stop_at, "signal", 75)
-    assert second.weights() == whole.weights()
-    assert (status.run_id, status.restarts, status.samples) == (stopped.run_id, 1, 40)
-    assert (status.step, status.total_steps, status.counters.steps) == (6, 6, 6 - stop_at)
-    assert (status.epoch, warnings(status)) == (2, [])
+def request_in_a_step(job, step):
+    job.at[step] = job.recorder.request_stop
+
+
+def signal_in_an_evaluation(job, number):
+    job.at_evaluation_batch[3 * number - 1] = terminate
+
+
+@pytest.mark.parametrize("stop", [signal_in_a_step, request_in_a_step, signal_in_an_evaluation])
+@cases(
+    ["settings", "args"],
+    *(
+        (framework, settings, {"own_evaluations": "epoch", **args})
+        for framework in ("hf", "pl")
+        for settings, args in [
+            ({}, {"epochs": 2}),
+            ({}, {"max_steps": 5}),
+            ({}, {"max_steps": 6, "own_saves": "epoch"}),
+            ({"eval_every": "2 steps"}, {"epochs": 2, "own_saves": 1}),
+        ]
+    ),
+    ("hf", {}, {"epochs": 2, "own_evaluations": 3}),
+    ("hf", {"eval_every": "1 epoch"}, {"max_steps": 5, "own_evaluations": 2, "own_saves": 2}),
+    ("pl", {}, {"epochs": 2, "val_check_interval": 2}),
+    ("pl", {"eval_every": "1 epoch"}, {"max_steps": 5, "check_val_every_n_epoch": 2}),
+)
+def test_a_stop_anywhere_and_a_resume_change_nothing(framework, tmp_path, settings, args, stop):
+    def job(folder, settings=settings):
+        return framework.resumable_job(tmp_path / folder, settings, **args)
+
+    bare = job("bare", None)
+    bare.train()
+    whole = job("whole")
+    end = whole.train()
+    assert whole.weights() == bare.weights()
+    assert set(whole.evaluations) >= set(bare.evaluations)
+
+    moments = len(whole.evaluations) if stop is signal_in_an_evaluation else end.step
+    for moment in range(1, moments + 1):
+        first = job(str(moment))
+        stop(first, moment)
+        stopped = first.train()
+        second = job(str(moment))
+        status = second.train(**framework.FROM_THE_LATEST)
+
+        for record in ("trained", "evaluations", "scores", "epoch_ends"):
+            assert getattr(first, record) + getattr(second, record) == getattr(whole, record), (
+                moment
+            )
+        assert second.weights() == whole.weights(), moment
+        assert (stopped.stop_reason == "completed") == (not second.trained + second.evaluations)
+        assert (status.run_id, status.restarts) == (stopped.run_id, 1)
+        assert (status.step, status.epoch, status.samples) == (end.step, end.epoch, end.samples)
+        assert (status.stop_reason, warnings(stopped), warnings(status)) == ("completed", [], [])
 
 
 def test_a_checkpoint_from_before_trainmon_resumes(framework, tmp_path):
@@ -168,6 +210,22 @@ def test_saves_and_stops_before_the_time_limit(framework, tmp_path, clock):
     assert 20 <= clock() <= 30
 
 
+@pytest.mark.parametrize(("batches", "evaluations"), [(4, [4, 8]), (50, [])])
+def test_jobs_with_a_time_limit_get_through_their_evaluations(
+    framework, tmp_path, batches, evaluations
+):
+    """An evaluation that outlasts a whole job is given up, or the run would never end."""
+    done, resuming = [], {}
+    for _ in range(6):
+        settings = {"clock": FakeClock(), "time_limit": "70s"}
+        job = framework.job(
+            tmp_path, settings, evaluation=batches, own_evaluations=4, own_saves=99, max_steps=8
+        )
+        status, resuming = job.train(**resuming), framework.FROM_THE_LATEST
+        done += job.evaluations
+    assert (status.step, status.stop_reason, done) == (8, "completed", evaluations)
+
+
 def test_a_signal_cuts_an_evaluation_short(framework, tmp_path):
     job = framework.job(tmp_path, {}, evaluation=500, own_evaluations=4)
     job.at_evaluation_batch[2] = terminate
@@ -176,6 +234,72 @@ def test_a_signal_cuts_an_evaluation_short(framework, tmp_path):
     assert job.evaluation_batches <= 3
     assert framework.SCORE not in status.scalars
     assert (job.evaluations, job.checkpoints(), status.stop_reason) == ([], [4], "signal")
+
+
+@pytest.mark.parametrize("cause", ["request", "timer", "steps"])
+def test_an_added_evaluation_changes_no_result(framework, tmp_path, clock, cause):
+    def train(settings):
+        job = framework.job(tmp_path, settings, evaluation=2, own_evaluations="epoch", epochs=2)
+        job.at[2] = [*job.model.modules()][-1].eval
+        job.at[6] = lambda: job.modes.extend(part.training for part in job.model.modules())
+        if settings and cause == "request":
+            job.at[5] = job.recorder.request_evaluation
+        job.train()
+        return job
+
+    every = {"request": None, "timer": "5s", "steps": "5 steps"}[cause]
+    bare, job = train(None), train({"clock": clock, "eval_every": every})
+    assert job.evaluations[:2] == [5, 10]
+    assert (job.weights(), job.draws, job.modes) == (bare.weights(), bare.draws, bare.modes)
+
+
+def test_a_requested_evaluation_that_raises_fails_alone(framework, tmp_path, remote):
+    args = {"evaluation": 3, "own_evaluations": "epoch", "epochs": 2}
+    bare = framework.job(tmp_path / "bare", None, **args)
+    bare.train()
+    job = framework.job(tmp_path, {"serve": True}, **args)
+    api = remote(job)
+    job.at[2], job.at[3] = api.post("/evaluate"), api.collect
+    job.at_evaluation_batch[2] = lambda: 1 / 0
+    job.look_after(3)
+    status = job.train()
+
+    assert api.outcomes[0]["state"] == "failed"
+    assert "ZeroDivisionError" in api.outcomes[0]["error"]
+    assert framework.SCORE not in job.statuses[3].scalars
+    assert (job.weights(), job.scores, job.draws) == (bare.weights(), bare.scores, bare.draws)
+    assert (status.stop_reason, len(warnings(status))) == ("completed", 1)
+
+
+@pytest.mark.parametrize("every", [4, "epoch"])
+def test_the_score_of_the_frameworks_own_evaluation_is_published(
+    framework, tmp_path, caplog, every
+):
+    caplog.set_level("INFO", "trainmon")
+    job = framework.job(tmp_path, {}, evaluation=2, own_evaluations=every, epochs=2)
+    job.look_after(10)
+    job.train()
+
+    score, status = job.scores[1 if every == 4 else 0], job.statuses[10]
+    assert status.scalars[framework.SCORE] == pytest.approx(score)
+    assert f"{framework.SCORE} {score:.4g}" in caplog.text
+
+
+def test_a_finished_trial_keeps_its_model_no_longer_than_the_framework_does(framework, tmp_path):
+    def trial(settings):
+        job = framework.job(tmp_path, settings, evaluation=1, own_evaluations=4)
+        job.train()
+        return weakref.ref(job.model), job.callback, vars(job).clear()
+
+    gc.disable()
+    try:
+        bare, *_ = trial(None)
+        model, callback, _ = trial({"serve": True, "eval_every": "3 steps"})
+        assert model() is None or bare() is not None
+    finally:
+        gc.enable()
+    gc.collect()
+    assert (model(), callback.recorder.status().step) == (None, 10)
 
 
 # Lightning calls its hook before a save, and the Trainer after one.

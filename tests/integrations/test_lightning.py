@@ -3,11 +3,15 @@
 import csv
 import pickle
 import statistics
+import threading
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.integrations.support import terminate, warnings
+from tests.support import eventually
 
 pytestmark = [
     pytest.mark.slow,
@@ -62,18 +66,6 @@ def test_timed_logs_reach_lightnings_loggers(pl, tmp_path):
         assert [int(row["step"]) + 1 for row in csv.DictReader(file)] == [2, 4, 5, 6, 8, 10]
 
 
-def test_timed_validation_changes_no_result(pl, tmp_path):
-    args = {"evaluation": 2, "max_epochs": 2, "accumulate_grad_batches": 2}
-    plain = pl.Job(tmp_path, **args)
-    plain.train()
-    job = pl.Job(tmp_path, {"eval_every": "2 steps"}, num_sanity_val_steps=0, **args)
-    status = job.train()
-
-    assert job.evaluations == [2, 4, 5, 6, 8, 10]
-    assert (job.weights(), job.draws) == (plain.weights(), plain.draws)
-    assert (status.counters.evaluations, status.scalars["score"]) == (6, 10)
-
-
 def test_epoch_intervals_and_the_sanity_check(pl, tmp_path):
     settings = {"eval_every": "1 epoch", "save_every": "1 epoch"}
     args = {"check_val_every_n_epoch": 2, "num_sanity_val_steps": 1}
@@ -90,36 +82,161 @@ def test_a_stop_overrides_min_epochs_and_does_not_validate(pl, tmp_path):
     assert (job.trainer.global_step, job.evaluations, job.checkpoints()) == (4, [], [4])
 
 
-@pytest.mark.parametrize(
-    ("settings", "args", "step"),
-    [
-        ({"eval_every": "4 steps"}, {}, 4),
-        ({}, {"val_check_interval": 4}, 4),
-        ({}, {}, 10),
-        ({}, {"val_check_interval": 3, "accumulate_grad_batches": 2}, 2),
-    ],
-    ids=["trainmon's", "in mid-epoch", "at the epoch's end", "amid accumulation"],
-)
-def test_a_run_resumes_wherever_a_signal_cut_its_validation(pl, tmp_path, settings, args, step):
-    def job(evaluation):
+def test_a_validation_that_is_cut_amid_accumulation_runs_after_the_next_step(pl, tmp_path):
+    def job():
         own = [pl.ModelCheckpoint(monitor="score")]
-        return pl.Job(
-            tmp_path, settings, evaluation=evaluation, callbacks=own, max_epochs=2, **args
+        return pl.job(
+            tmp_path, {}, evaluation=3, accumulation=2, val_check_interval=3, callbacks=own
         )
 
-    first = job(500)
+    first = job()
     first.at_evaluation_batch[2] = terminate
-    status = first.train()
-
-    assert (first.evaluation_batches, first.evaluations) == (2, [])
-    assert "score" not in status.scalars
-    assert (first.saves, first.checkpoints(), status.stop_reason) == ([step], [step], "signal")
-    assert first.model.training
-
-    second = job(2)
+    assert (first.train().stop_reason, first.saves, first.evaluations) == ("signal", [2], [])
+    second = job()
     second.train(ckpt_path="last")
-    assert len(first.losses) + len(second.losses) == 20
-    assert second.evaluation_batches == 2 * len(second.evaluations)
+    assert (second.evaluations, len(first.losses + second.losses)) == ([2, 3, 4], 10)
+
+
+@pytest.mark.parametrize("plan", [{"max_epochs": 2}, {"max_steps": 14}], ids=str)
+def test_monitors_see_only_whole_validations_and_the_last_can_be_the_best(pl, tmp_path, plan):
+    class Stepwise(pl.Scripted):
+        def validation_step(self, batch, index):
+            self.job.in_evaluation_batch()
+            self.log("score", self.global_step - 100.0 * index, on_step=True, on_epoch=True)
+
+    def job():
+        own = [
+            pl.ModelCheckpoint(monitor="score", mode="max"),
+            pl.EarlyStopping("score", mode="max"),
+        ]
+        every = (
+            {"val_check_interval": 7, "check_val_every_n_epoch": None}
+            if "max_steps" in plan
+            else {}
+        )
+        return pl.Job(
+            tmp_path, {}, evaluation=3, module=Stepwise, callbacks=own, **plan, **every
+        ), *own
+
+    first, saver, stopper = job()
+    first.at_evaluation_batch[5] = terminate
+    stopped = first.train()
+    [score] = first.scores
+    assert stopped.stop_reason == "signal"
+    assert saver.best_model_score == stopper.best_score == stopped.scalars["score"] == score
+    assert first.trainer.callback_metrics["score"] == score
+
+    second, saver, stopper = job()
+    assert second.train(ckpt_path="last").stop_reason == "completed"
+    assert saver.best_model_score == stopper.best_score == stopped.step - 100
+    assert second.epoch_ends == [(1, stopped.step)]
+
+
+@pytest.mark.parametrize("step", [2, 3, 6])
+def test_a_resume_from_lightnings_own_checkpoint_finishes_its_batch(pl, tmp_path, step):
+    def job(folder):
+        own = [pl.ModelCheckpoint(every_n_train_steps=1, save_top_k=-1)]
+        args = {"max_steps": 6, "val_check_interval": 4, "callbacks": own}
+        return pl.resumable_job(folder, {"eval_every": "3 steps"}, **args)
+
+    whole = job(tmp_path)
+    whole.train()
+    resumed = job(tmp_path)
+    resumed.resume_from_own(step)
+    resumed.train()
+    assert resumed.evaluations == [at for at in whole.evaluations if at >= step]
+    assert resumed.epoch_ends == [end for end in whole.epoch_ends if end[1] >= step]
+    assert resumed.model.lr_schedulers()[0].last_epoch == 6
+
+
+@pytest.mark.parametrize("step", [5, 10])
+def test_a_stop_at_a_step_that_lightning_has_saved_is_found_as_the_last(pl, tmp_path, step):
+    first = pl.job(tmp_path, {}, own_saves=5, epochs=2)
+    first.at[step] = terminate
+    assert first.train().last_checkpoint.path == str(first.checkpoint(step))
+    second = pl.job(tmp_path, {}, own_saves=5, epochs=2)
+    second.train(ckpt_path="last")
+    assert second.trained[0] == step + 1
+
+
+def test_a_checkpoint_that_the_script_writes_after_a_stop_resumes_alike(pl, tmp_path):
+    whole = pl.resumable_job(tmp_path / "whole", {}, epochs=2)
+    whole.train()
+    first = pl.resumable_job(tmp_path, {}, epochs=2)
+    first.at_evaluation_batch[2] = terminate
+    first.train()
+    first.trainer.save_checkpoint(tmp_path / "after.ckpt")
+    second = pl.resumable_job(tmp_path, {}, epochs=2)
+    second.train(ckpt_path=tmp_path / "after.ckpt")
+    assert (second.evaluations, second.weights()) == (whole.evaluations, whole.weights())
+
+
+def test_a_fit_that_is_given_more_steps_carries_on_in_its_epoch(pl, tmp_path):
+    ends = []
+    for steps, stop_at in ((2, None), (8, 3), (8, 4), (8, None)):
+        job = pl.resumable_job(tmp_path, {}, max_steps=steps)
+        job.at[stop_at] = terminate
+        job.train(ckpt_path="last")
+        ends += job.epoch_ends
+    assert ends == [(0, 2), (0, 3), (1, 6), (2, 8)]
+
+
+def test_an_added_validation_leaves_a_generator_that_the_loaders_share(pl, tmp_path):
+    def losses(settings):
+        job = pl.Job(tmp_path, settings, evaluation=2, max_epochs=2)
+        shuffled = {"shuffle": True, "generator": torch.Generator().manual_seed(0)}
+        job.loader, job.validation = (pl.DataLoader(pl.rows(n), 2, **shuffled) for n in (10, 2))
+        job.train()
+        return job.losses
+
+    assert losses({"eval_every": "3 steps"}) == losses(None)
+
+
+def test_a_background_save_counts_once_it_is_complete(pl, tmp_path):
+    may_write = threading.Event()
+
+    class Slow(pl.TorchCheckpointIO):
+        def save_checkpoint(self, *args, **kwargs):
+            assert may_write.wait(60)
+            super().save_checkpoint(*args, **kwargs)
+
+    job = pl.Job(tmp_path, {}, plugins=[pl.AsyncCheckpointIO(Slow())])
+    job.at[2] = job.recorder.request_checkpoint
+    job.look_after(4)
+    job.at[6] = may_write.set
+    job.at[7] = lambda: eventually(lambda: job.recorder.status().last_checkpoint)
+    job.look_after(7)
+    status = job.train()
+
+    assert (job.statuses[4].last_checkpoint, job.statuses[7].last_checkpoint.step) == (None, 2)
+    assert (status.last_checkpoint.step, job.checkpoints()) == (10, [2, 10])
+
+
+@pytest.mark.parametrize("step", [2, 10])
+def test_a_background_save_that_fails_is_a_failure(pl, tmp_path, step):
+    class Failing(pl.TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, *args, **kwargs):
+            if checkpoint["global_step"] == step:
+                raise RuntimeError("the bucket is gone")
+            super().save_checkpoint(checkpoint, *args, **kwargs)
+
+    job = pl.Job(tmp_path, {}, plugins=[pl.AsyncCheckpointIO(Failing())])
+    job.at[2] = job.recorder.request_checkpoint
+    with pytest.raises(RuntimeError, match="bucket") if step == 10 else nullcontext():
+        job.train()
+
+    status = job.recorder.status()
+    assert status.stop_reason == ("error" if step == 10 else "completed")
+    assert job.checkpoints() == [status.last_checkpoint.step] == [12 - step]
+    assert status.counters.checkpoint_failures
+
+
+def test_a_data_module_that_collates_in_a_spawned_worker(pl, tmp_path):
+    callback = pl.TrainmonCallback(serve=False, log=lambda status: None)
+    trainer = pl.bare_trainer(tmp_path, callbacks=[callback], max_steps=2)
+    trainer.fit(pl.Picklable(), datamodule=pl.SpawningData())
+    status = callback.recorder.status()
+    assert (status.step, status.stop_reason) == (2, "completed")
 
 
 def test_lightnings_validation_timer_becomes_trainmons(pl, tmp_path, clock):
@@ -155,6 +272,21 @@ def test_a_failed_save_leaves_no_file_for_a_resume_to_choose(pl, tmp_path, monke
     assert list(tmp_path.rglob("*.ckpt")) == []
 
 
+def test_a_failed_save_keeps_the_checkpoint_that_it_would_have_replaced(pl, tmp_path, monkeypatch):
+    def fill_the_disk(file):
+        raise OSError("disk full")
+
+    first = pl.Job(tmp_path, {}, evaluation=3)
+    first.at_evaluation_batch[2] = terminate
+    first.train()
+    second = pl.Job(tmp_path, {}, evaluation=3)
+    second.resume_from(10)
+    monkeypatch.setattr("fsspec.implementations.local.LocalFileOpener.commit", fill_the_disk)
+    with pytest.raises(OSError, match="disk full"):
+        second.train()
+    assert second.checkpoints() == [10]
+
+
 def test_an_empty_validation_loader_is_no_evaluation(pl, tmp_path):
     job = pl.Job(tmp_path, {"eval_every": "2 steps"}, limit_val_batches=1.0)
     job.trainer.fit(job.model, pl.DataLoader(pl.rows(4), 2), pl.DataLoader([]))
@@ -162,8 +294,6 @@ def test_an_empty_validation_loader_is_no_evaluation(pl, tmp_path):
 
 
 def test_two_optimizers_count_as_lightning_counts_them(pl, tmp_path, clock):
-    import torch
-
     job = pl.Job(tmp_path, {"clock": clock}, max_epochs=4)
     model = job.model
 

@@ -103,6 +103,11 @@ def test_a_signal_to_one_rank_cuts_the_evaluation_on_both(ranks, framework):
     assert (result["stop_reason"], result["checkpoints"]) == ("signal", [3])
 
 
+def test_both_run_that_evaluation_once_they_resume(ranks, framework):
+    result = agreed(ranks, framework, "resume_with_that_evaluation")
+    assert (result["evaluations"], result["stop_reason"]) == ([3, 6], "completed")
+
+
 def test_counts_cover_both_ranks_once(ranks, framework):
     result = agreed(ranks, framework, "counts")
     assert result["samples"] == 40

@@ -147,6 +147,72 @@ def test_early_stopping_saves_the_last_weights_before_the_best_are_loaded(hf, tm
     assert (status.step, status.stop_reason, warnings(status)) == (4, "completed", [])
 
 
+@pytest.mark.parametrize(
+    "args",
+    [
+        {"own_evaluations": "epoch", "own_saves": "epoch", "epochs": 2},
+        {"own_evaluations": "epoch", "own_saves": "epoch", "max_steps": 14, "eval_on_start": True},
+        {"own_evaluations": 4, "own_saves": 4, "max_steps": 8, "save_total_limit": 1},
+        {"own_evaluations": 4, "save_strategy": "best", "max_steps": 7},
+    ],
+    ids=str,
+)
+def test_a_signal_in_the_last_evaluation_leaves_the_best_model_to_the_rerun(hf, tmp_path, args):
+    def job(folder, *values):
+        return hf.job(tmp_path / folder, {}, metrics=scores(*values), **args, **BEST)
+
+    earlier = [1, 1] if "eval_on_start" in args else [1]
+    whole = job("whole", *earlier, 9)
+    steps = whole.train().step
+    first = job("cut", *earlier)
+    first.at_evaluation_batch[3 * len(earlier) + 1] = terminate
+    assert (first.train().stop_reason, first.recorder.exit_code) == ("signal", 75)
+
+    second = job("cut", 9)
+    assert second.train(resume_from_checkpoint=True).stop_reason == "completed"
+    assert (second.trained, second.evaluations) == ([], [steps])
+    assert second.trainer.state.best_model_checkpoint == str(second.checkpoint(steps))
+    assert second.weights() == whole.weights()
+
+
+@pytest.mark.parametrize("every", [2, "epoch"])
+def test_patience_and_the_plateau_scheduler_count_a_cut_evaluation_once(hf, tmp_path, every):
+    from transformers import EarlyStoppingCallback
+
+    def job(folder):
+        plateau = {"patience": 0, "factor": 0.5}
+        args = {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": plateau}
+        args |= {"own_evaluations": every, "own_saves": every, "epochs": 9}
+        args |= {"restore_callback_states_from_checkpoint": True, **BEST}
+        job = hf.resumable_job(tmp_path / folder, {}, metrics=lambda _: {"score": 1}, **args)
+        job.trainer.add_callback(EarlyStoppingCallback(3))
+        return job
+
+    whole = job("whole")
+    whole.train()
+    for batch in (5, 11):  # the second evaluation, and the one that ends training
+        first = job(str(batch))
+        first.at_evaluation_batch[batch] = terminate
+        first.train()
+        second = job(str(batch))
+        assert second.train(resume_from_checkpoint=True).stop_reason == "completed"
+        assert first.evaluations + second.evaluations == whole.evaluations
+        assert second.scores[-1] == whole.scores[-1]
+
+
+def test_a_signal_as_training_stops_early_asks_for_no_rerun(hf, tmp_path):
+    from transformers import EarlyStoppingCallback
+
+    def metrics(_):
+        if job.global_step == 4:
+            terminate()
+        return {"score": 1}
+
+    job = hf.job(tmp_path, {}, metrics=metrics, own_evaluations=2, own_saves=2, **BEST)
+    job.trainer.add_callback(EarlyStoppingCallback())
+    assert (job.train().stop_reason, job.global_step) == ("completed", 4)
+
+
 def test_a_nan_loss_shows(hf, tmp_path):
     job = hf.Job(tmp_path, {}, max_steps=3, logging_strategy="steps", logging_steps=1)
     job.at[1] = lambda: job.trainer.model.lm_head.weight.data.fill_(math.nan)
@@ -186,6 +252,13 @@ def test_an_empty_eval_dataset_and_saving_only_the_model_are_named(hf, tmp_path)
 def test_no_data_at_all(hf, tmp_path):
     with pytest.raises(ValueError, match="the first pass over the data yielded nothing"):
         hf.Job(tmp_path, {}, data=hf.Stream([]), max_steps=5).train()
+
+
+def test_the_callback_pickles_during_a_run(hf, tmp_path):
+    job, copies = hf.Job(tmp_path, {"log": lambda status: None}), []
+    job.at[2] = lambda: copies.append(pickle.loads(pickle.dumps(job.callback)))
+    job.train()
+    assert copies[0].recorder.status().step == 0
 
 
 def test_added_later_and_idle_outside_training(hf, tmp_path):

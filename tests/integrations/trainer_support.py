@@ -41,8 +41,8 @@ class Script(TrainerCallback):
     def on_prediction_step(self, args, state, control, **kwargs):
         self.job.in_evaluation_batch()
 
-    def on_evaluate(self, args, state, control, **kwargs):
-        self.job.evaluations.append(state.global_step)
+    def on_evaluate(self, args, state, control, metrics, **kwargs):
+        self.job.in_evaluation_end(state.global_step, metrics[SCORE])
 
     def on_save(self, args, state, control, **kwargs):
         self.job.saves.append(state.global_step)
@@ -144,4 +144,6 @@ def job(
     return Job(folder, settings, num_train_epochs=epochs, **args)
 
 
-resumable_job = job
+def resumable_job(folder, settings, **args):
+    """Five batches an epoch, in steps of two."""
+    return job(folder, settings, data=examples(5), accumulation=2, evaluation=3, **args)

@@ -1,13 +1,27 @@
 """What both callbacks need: a recorder for each call of train() or fit(), and more hooks."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 from trainmon.loop.framework import FrameworkSession
 from trainmon.loop.settings import check_callbacks, read_settings
 from trainmon.recorder import Recorder
+
+Method = Callable[..., Any]
+_FUNCTIONS = ("log", "clock")  # among the settings
+
+
+class Driver(Protocol):
+    """Works one framework for one run. It alone holds the trainer, and is dropped at the end."""
+
+    def save(self) -> None: ...
+
+    def evaluate(self) -> Mapping[str, float]: ...
+
+
+D = TypeVar("D", bound=Driver)
 
 
 class _FrameworkRecorder(Recorder):
@@ -16,69 +30,89 @@ class _FrameworkRecorder(Recorder):
 
 
 class _Hook(partial[Any]):
+    owner: object
+    name: str
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the framework, such as one for a loader's worker, gets the plain method."""
-        return partial, self.args
+        [plain] = self.args
+        # Pickle would look a method up by its `__name__`, which a decorator may have changed.
+        is_method = getattr(plain, "__self__", None) is self.owner
+        return (getattr, (self.owner, self.name)) if is_method else (partial, (plain,))
 
 
-class Attachment:
+class Attachment(Generic[D]):
     """trainmon inside a framework's loop, from `attach` to `detach`. It may be attached again."""
 
-    def __init__(self, framework: str, settings: Mapping[str, Any], **callbacks: object) -> None:
-        for name in settings.keys() & callbacks.keys():
+    def __init__(self, framework: str, settings: Mapping[str, Any]) -> None:
+        for name in settings.keys() & {"save", "evaluate"}:
             raise TypeError(f"TrainmonCallback takes no {name!r}: the framework does that itself")
         check_callbacks(log=settings.get("log"))
-        checked = read_settings(**{k: v for k, v in settings.items() if k not in ("log", "clock")})
+        checked = read_settings(**{k: v for k, v in settings.items() if k not in _FUNCTIONS})
         self._framework = framework
         # The framework has a progress bar of its own.
-        self._settings = {**settings, **callbacks, "progress": bool(checked.progress)}
+        self._settings = {**settings, "progress": bool(checked.progress)}
         self._recorder: _FrameworkRecorder | None = None
-        self._undo: ExitStack | None = None
+        self._undo = ExitStack()
+        self.driver: D | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy for another process starts with no run."""
-        return {**vars(self), "_recorder": None, "_undo": None}
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has no run. One made during a run will never train, so it needs no functions."""
+        left_out = _FUNCTIONS if self.driver else ()
+        settings = {k: v for k, v in self._settings.items() if k not in left_out}
+        return Attachment, (self._framework, settings)
 
     @property
     def recorder(self) -> _FrameworkRecorder:
         """Of the run under way, or else the last one, or else the first to come."""
-        self._recorder = self._recorder or _FrameworkRecorder(**self._settings)
+        self._recorder = self._recorder or _FrameworkRecorder(
+            save=self._save, evaluate=self._evaluate, **self._settings
+        )
         return self._recorder
 
     @property
     def session(self) -> FrameworkSession:
         return self.recorder._loop
 
-    @property
-    def is_attached(self) -> bool:
-        return self._undo is not None
-
-    def attach(self) -> None:
+    def attach(self, make_driver: Callable[[], D]) -> None:
         self.detach(RuntimeError("training began again"))
         if self.recorder.status().phase == "ended":
             self._recorder = None
-        undo = ExitStack()
-        undo.enter_context(self.recorder)
-        self._undo = undo
+        self._undo.enter_context(self.recorder)
+        with self.detaching_on_error():
+            self.driver = make_driver()
 
     def detach(self, error: BaseException | None = None) -> None:
         """Undoes every change to the framework, and ends the run."""
-        undo, self._undo = self._undo, None
-        if undo:
-            undo.__exit__(type(error) if error else None, error, None)
+        try:
+            self._undo.__exit__(type(error) if error else None, error, None)
+        finally:
+            self.driver = None
+
+    @contextmanager
+    def detaching_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.detach(error)
+            raise
 
     def on_detach(self, undo: Callable[[], object]) -> None:
-        assert self._undo
         self._undo.callback(undo)
 
-    def wrap(self, owner: object, name: str, wrapper: Callable[..., object]) -> None:
+    def wrap(self, owner: object, name: str, wrapper: Method) -> None:
         """Until the run ends, `owner.name(...)` calls `wrapper(plain_method, ...)`."""
-        plain = self.need(owner, name)
+        hook = _Hook(wrapper, self.need(owner, name))
+        hook.owner, hook.name = owner, name
+        self.replace(owner, name, hook)
+
+    def replace(self, owner: object, name: str, value: object) -> None:
+        """Sets an attribute until the run ends."""
         if name in vars(owner):
-            self.on_detach(partial(setattr, owner, name, plain))
+            self.on_detach(partial(setattr, owner, name, getattr(owner, name)))
         else:
             self.on_detach(partial(delattr, owner, name))
-        setattr(owner, name, _Hook(wrapper, plain))
+        setattr(owner, name, value)
 
     def need(self, owner: object, name: str) -> Any:
         """A part of the framework that is no public interface."""
@@ -88,3 +122,11 @@ class Attachment:
                 "does not have. Upgrade trainmon, or use a version that docs/frameworks.md lists"
             )
         return getattr(owner, name)
+
+    def _save(self, step: int) -> None:
+        assert self.driver
+        self.driver.save()
+
+    def _evaluate(self, step: int) -> Mapping[str, float]:
+        assert self.driver
+        return self.driver.evaluate()

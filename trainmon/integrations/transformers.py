@@ -1,14 +1,14 @@
 """The callback for the transformers Trainer.
 
 A callback is told neither of an exception nor that a save or an evaluation begins, and is not given
-the Trainer. So this one finds it on the call stack, and wraps the methods that `_attach` lists.
+the Trainer. So this one finds it on the call stack, and has a driver wrap some of its methods.
 """
 
 import inspect
 import shutil
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,14 +19,13 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 
 from trainmon.core.intervals import Every, parse_duration
-from trainmon.integrations.attachment import Attachment
+from trainmon.integrations.attachment import Attachment, Method
+from trainmon.loop.evaluator import CutShort
 from trainmon.recorder import Recorder
 from trainmon.runtime.isolation import random_state_kept
 from trainmon.runtime.loaders import batch_size
 
 __all__ = ["TrainmonCallback"]
-
-Method = Callable[..., Any]
 
 # A plain entry among the callbacks' states in trainer_state.json. As an ExportableState, the
 # callback would make the Trainer raise at its first save after resuming an older checkpoint.
@@ -58,12 +57,8 @@ class TrainmonCallback(TrainerCallback):
         _add_minutes(settings, "save_every", save_every_minutes)
         _add_minutes(settings, "eval_every", eval_every_minutes)
         _add_minutes(settings, "log_every", log_every_minutes)
-        self._attachment = Attachment(
-            f"transformers {transformers.__version__}",
-            {"name": name, **settings},
-            save=self._save,
-            evaluate=self._evaluate,
-        )
+        framework = f"transformers {transformers.__version__}"
+        self._attachment: Attachment[_Driver] = Attachment(framework, {"name": name, **settings})
 
     @property
     def recorder(self) -> Recorder:
@@ -71,40 +66,56 @@ class TrainmonCallback(TrainerCallback):
         return self._attachment.recorder
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        loop = _training_loop_of(state)
-        self._trainer: Any = loop["self"]
-        self._is_guarded = self._save_is_owed = False
-        self._loss: Any = None
-        self._samples: int | None = None
-        self._tokens_seen: int = state.num_input_tokens_seen
-        self._attachment.attach()
-        self._attachment.on_detach(self._let_go)
-        with self._guard():
-            self._act = self._first_actions(loop)
-            self._attach()
-            self._describe(args, state)
+        self._attachment.attach(partial(_Driver, self._attachment, _training_loop_of(state)))
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._attachment.is_attached:
-            numbers = {k: v for k, v in kwargs["logs"].items() if isinstance(v, int | float)}
-            self.recorder.record(**{k: v for k, v in numbers.items() if k not in _LOGS_LEFT_OUT})
+        if self._attachment.driver:
+            self.recorder.record(**_scalars(kwargs["logs"]))
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._attachment.is_attached:
+        if self._attachment.driver:
             self._attachment.session.mark_evaluation_batch()
 
-    def _first_actions(self, loop: dict[str, Any]) -> Callable[[], object]:
-        """The Trainer's call that logs, evaluates and saves, as a resume needs it before a step."""
-        act = self._attachment.need(self._trainer, "_maybe_log_save_evaluate")
+
+class _Driver:
+    """Takes over the Trainer's logging, evaluating and saving, so that trainmon sets the order."""
+
+    def __init__(self, attachment: "Attachment[_Driver]", loop: dict[str, Any]) -> None:
+        self._attachment, self._session = attachment, attachment.session
+        self._trainer = trainer = loop["self"]
+        self._checkpoint: str | None = loop.get("resume_from_checkpoint")
+        self._tokens_seen: int = trainer.state.num_input_tokens_seen
+        self._declared: int | None = None  # batches in this epoch
+        self._fetched = 0
+        self._loss: Any = None  # of the step under way
+        self._samples: int | None = None
+        self._scores: dict[str, float] = {}
+        self._save_is_owed = False
+        # The Trainer's call that logs, evaluates and saves. A resume may need it before any step.
+        act = attachment.need(trainer, "_maybe_log_save_evaluate")
         given = {name: loop.get(name) for name in ("model", "trial", "ignore_keys_for_eval")}
-        return partial(act, None, None, epoch=self._trainer.state.epoch, start_time=None, **given)
+        self._act = partial(act, None, None, epoch=trainer.state.epoch, start_time=None, **given)
+        self._add_hooks()
+        self._describe(trainer.args, trainer.state)
 
-    def _let_go(self) -> None:
-        del self._trainer, self._act
-        self._loss = None
+    def save(self) -> None:
+        self._do(log=self._session.log_is_due, save=True)
 
-    def _attach(self) -> None:
+    def evaluate(self) -> Mapping[str, float]:
+        state, loaders = self._trainer.state, self._trainer.accelerator.gradient_state
+        open_loaders = list(loaders.dataloader_references)
+        try:
+            self._do(log=self._session.log_is_due, evaluate=True)
+        finally:  # Accelerate would take an unwound evaluation's loader for the one in use
+            loaders.dataloader_references = open_loaders
+        # load_best_model_at_end does nothing, and says nothing, if the best step was not saved.
+        best_is_saved = str(state.best_model_checkpoint).endswith(f"-{state.global_step}")
+        self._save_is_owed |= state.best_global_step == state.global_step and not best_is_saved
+        return self._scores
+
+    def _add_hooks(self) -> None:
         trainer, wrap = self._trainer, self._attachment.wrap
+        self._attachment.need(trainer, "_get_output_dir")
         wrap(trainer, "get_batch_samples", self._fetch)
         wrap(trainer, "training_step", self._keep_loss)
         wrap(trainer, "_run_epoch", self._run_epoch)
@@ -112,85 +123,62 @@ class TrainmonCallback(TrainerCallback):
         wrap(trainer, "_evaluate", self._time_evaluation)
         wrap(trainer, "_save_checkpoint", self._time_save)
         wrap(trainer, "_finalize_training", self._finalize)
-        self._attachment.need(trainer, "_get_output_dir")
-        # With these, the guard covers all that is left of train().
-        wrap(trainer.callback_handler, "on_epoch_begin", self._guarded)
+        # With these, an exception ends the run in whichever part of train() it is raised.
+        wrap(trainer.callback_handler, "on_epoch_begin", self._guard)
         for callback in trainer.callback_handler.callbacks:
-            wrap(callback, "on_train_begin", self._guarded)
+            wrap(callback, "on_train_begin", self._guard)
 
     def _describe(self, args: Any, state: Any) -> None:
-        session = self._attachment.session
+        session, data = self._session, self._trainer.eval_dataset
         epochs = None if state.num_train_epochs == sys.maxsize else state.num_train_epochs
         session.plan(state.max_steps, epochs, steps_are_the_goal=args.max_steps > 0)
         session.expect(
             saves=_every(args.save_strategy, state.save_steps),
             evaluations=_every(args.eval_strategy, state.eval_steps),
         )
-        data = self._trainer.eval_dataset
         if (data is None or (has_length(data) and not len(data))) and args.eval_strategy == "no":
             session.refuse_evaluations("the Trainer has no eval_dataset, or an empty one")
         if args.save_only_model:
             session.warn("with save_only_model, a resume loses the optimizer and the scheduler")
-        self._attachment.session.resume_at(
-            state.global_step, state.stateful_callbacks.get(_STATE_KEY)
-        )
+        stored = state.stateful_callbacks.get(_STATE_KEY)
+        session.resume_at(state.global_step, int(state.epoch or 0), stored)
 
-    @contextmanager
-    def _guard(self) -> Iterator[None]:
-        """Ends the run on an exception that is about to leave train()."""
-        was_guarded, self._is_guarded = self._is_guarded, True
-        try:
-            yield
-        except BaseException as error:
-            if not was_guarded:
-                self._attachment.detach(error)
-            raise
-        finally:
-            self._is_guarded = was_guarded
-
-    def _guarded(self, plain: Method, *args: Any, **kwargs: Any) -> Any:
-        with self._guard():
+    def _guard(self, plain: Method, *args: Any, **kwargs: Any) -> Any:
+        with self._attachment.detaching_on_error():
             return plain(*args, **kwargs)
 
     def _run_epoch(self, plain: Method, **given: Any) -> None:
-        session, loader = self._attachment.session, given["train_dataloader"]
-        is_first = given["epoch"] == given["epochs_trained"]
-        self._declared = self._unread = given["steps_in_epoch"] if has_length(loader) else None
-        done = given["steps_trained_in_current_epoch"] if is_first else 0
-        with self._guard():
-            session.begin_pass(
-                self._unread,
-                epoch=given["epoch"],
-                batches=done,
-                accumulation=self._trainer.args.gradient_accumulation_steps,
-            )
-            self._catch_up(given["resume_from_checkpoint"])
+        session, epoch = self._session, given["epoch"]
+        done = given["steps_trained_in_current_epoch"] if epoch == given["epochs_trained"] else 0
+        self._declared = given["steps_in_epoch"] if has_length(given["train_dataloader"]) else None
+        self._fetched = done
+        accumulation = self._trainer.args.gradient_accumulation_steps
+        with self._attachment.detaching_on_error():
+            session.begin_pass(self._declared, epoch=epoch, batches=done, accumulation=accumulation)
+            self._catch_up()
             session.skip_done_batches()
-            if self._unread:
-                self._unread -= done
             plain(**given)
 
-    def _catch_up(self, checkpoint: str | None) -> None:
+    def _catch_up(self) -> None:
         """An evaluation that a stop displaced draws the random numbers that it would have drawn."""
-        trainer, session = self._trainer, self._attachment.session
-        if not (checkpoint and session.owes_evaluation):
-            session.catch_up()
+        if not self._session.owes_evaluation:
+            self._session.catch_up()
             return
-        self._attachment.need(trainer, "_load_rng_state")(checkpoint)
-        session.catch_up()
+        self._attachment.need(self._trainer, "_load_rng_state")(self._checkpoint)
+        self._session.catch_up()
         self._do(save=self._save_is_owed)
-        if trainer.control.should_training_stop:  # early stopping
-            session.complete()
-        evaluated = random_state_kept()
+        if self._trainer.control.should_training_stop:  # early stopping
+            self._session.complete()
+        after_the_evaluation = random_state_kept()
 
         def load_again(plain: Method, path: str) -> None:
             plain(path)
-            evaluated.close()
+            after_the_evaluation.close()
 
-        self._attachment.wrap(trainer, "_load_rng_state", load_again)
+        self._attachment.wrap(self._trainer, "_load_rng_state", load_again)
 
     def _fetch(self, plain: Method, *args: Any, **kwargs: Any) -> Any:
-        session = self._attachment.session
+        session = self._session
         if session.is_over:  # resumed at its last step, where the Trainer would take one more
             self._trainer.control.should_training_stop = True
             return [], None
@@ -201,13 +189,13 @@ class TrainmonCallback(TrainerCallback):
             if not str(error).startswith(_EMPTY_STREAM):
                 raise
             batches, items = [], None
-        session.end_fetch(len(batches), is_last=len(batches) == self._unread)
+        self._fetched += len(batches)
+        session.end_fetch(len(batches), is_last=self._fetched == self._declared)
         sizes = [size for size in map(batch_size, batches) if size is not None]
         self._loss, self._samples = None, sum(sizes) if sizes else None
-        if self._unread:
-            self._unread -= len(batches)
-            loaders = self._trainer.accelerator.gradient_state  # they read one batch ahead
-            if not self._unread and loaders.in_dataloader and not loaders.end_of_dataloader:
+        if self._fetched == self._declared:
+            loader = self._trainer.accelerator.gradient_state  # it reads one batch ahead
+            if loader.in_dataloader and not loader.end_of_dataloader:
                 session.warn(
                     f"the loader declares {self._declared} batches but has more, which the Trainer "
                     "leaves out. trainmon.count_batches() finds the true length beforehand",
@@ -223,42 +211,55 @@ class TrainmonCallback(TrainerCallback):
 
     def _between_steps(self, plain: Method, *args: Any, **kwargs: Any) -> None:
         """Follows every callback's on_step_end, and on_epoch_end, and so sees what all want."""
-        trainer, session = self._trainer, self._attachment.session
+        trainer, session, control = self._trainer, self._session, self._trainer.control
         self._act = partial(plain, *args, **kwargs)
-        control = trainer.control
         log, evaluate, save = control.should_log, control.should_evaluate, control.should_save
         control.should_log = control.should_evaluate = control.should_save = False
-        if session.is_over:  # an epoch that a stop cut short
+        if session.is_over:  # the Trainer ends the epoch that a stop has cut short
             return
         self._save_is_owed = save
+        self._do(log=log)
         if trainer.state.global_step > session.step:
-            self._step(kwargs.get("learning_rate"), log=log, evaluate=evaluate)
+            self._count_step(kwargs.get("learning_rate"))
+            self._end_step(evaluate=evaluate)
         else:
-            session.end_pass(broke_off=control.should_training_stop or control.should_epoch_stop)
-            self._do(log=log)
-            session.end_epoch(evaluate=evaluate, last=trainer.control.should_training_stop)
-        self._do(save=self._save_is_owed)
+            session.end_pass(broke_off=self._breaks_off)
+            if evaluate:
+                session.expect_evaluation()
+            session.end_epoch("epoch_end", last=trainer.control.should_training_stop)
+        self._do(log=session.log_is_due, save=self._save_is_owed)
         trainer.control.should_training_stop |= session.is_over
 
-    def _step(self, learning_rate: float | None, *, log: bool, evaluate: bool) -> None:
-        state, args, tokens = self._trainer.state, self._trainer.args, None
-        session = self._attachment.session
-        if args.include_num_input_tokens_seen != "no":
+    def _end_step(self, *, evaluate: bool) -> None:
+        args, state, session = self._trainer.args, self._trainer.state, self._session
+        if evaluate:
+            with suppress(CutShort), session.evaluating(may_cut=True):
+                self.evaluate()
+        ends_epoch = self._breaks_off or self._fetched == self._declared
+        # The Trainer may save this step before the epoch's end, and that checkpoint must know.
+        evaluates_next = args.eval_strategy == "epoch" and state.epoch >= (args.eval_delay or 0)
+        if ends_epoch and evaluates_next and self._save_is_owed:
+            session.expect_evaluation()
+        session.act(postpone=ends_epoch)
+
+    @property
+    def _breaks_off(self) -> bool:
+        control = self._trainer.control
+        return bool(control.should_training_stop or control.should_epoch_stop)
+
+    def _count_step(self, learning_rate: float | None) -> None:
+        state, tokens = self._trainer.state, None
+        if self._trainer.args.include_num_input_tokens_seen != "no":
             # The Trainer has added up all ranks.
             tokens = state.num_input_tokens_seen - self._tokens_seen
             tokens = tokens if state.is_world_process_zero else 0
             self._tokens_seen = state.num_input_tokens_seen
-        self._do(log=log)
-        ends_epoch = state.epoch % 1 == 0 and state.epoch >= (args.eval_delay or 0)
-        later = "evaluate:framework" if ends_epoch and args.eval_strategy == "epoch" else None
-        session.prepare_step(state.global_step, "evaluate:delegated" if evaluate else later)
-        self.recorder.step(
+        self._attachment.recorder.step(
             samples=self._samples, tokens=tokens, loss=self._loss, learning_rate=learning_rate
         )
-        self._do(log=session.log_is_due)
 
     def _do(self, *, log: bool = False, evaluate: bool = False, save: bool = False) -> None:
-        """One call for each action, since save_strategy="best" overrules a save made with one."""
+        """Never evaluate and save in one call: save_strategy="best" would overrule the save."""
         if log or evaluate or save:
             control = self._trainer.control
             control.should_log, control.should_evaluate, control.should_save = log, evaluate, save
@@ -268,27 +269,24 @@ class TrainmonCallback(TrainerCallback):
                 control = self._trainer.control
                 control.should_log = control.should_evaluate = control.should_save = False
 
-    def _evaluate(self, step: int) -> None:
-        session, state = self._attachment.session, self._trainer.state
-        self._do(log=session.log_is_due, evaluate=True)
-        # load_best_model_at_end does nothing, and says nothing, if the best step was not saved.
-        best_is_saved = str(state.best_model_checkpoint).endswith(f"-{step}")
-        self._save_is_owed |= state.best_global_step == step and not best_is_saved
-
-    def _save(self, step: int) -> None:
-        self._do(log=self._attachment.session.log_is_due, save=True)
-
     def _time_evaluation(self, plain: Method, *args: Any, **kwargs: Any) -> Any:
-        # Only eval_on_start comes here other than through `_evaluate`, and it can't be unwound.
-        with self._guard(), self._attachment.session.evaluating(may_cut=False):
-            return plain(*args, **kwargs)
+        def evaluate() -> Any:
+            with self._session.evaluating(may_cut=False) as self._scores:
+                metrics = plain(*args, **kwargs)
+                self._scores |= _scalars(metrics)
+            return metrics
+
+        if self._session.is_evaluating:
+            return evaluate()
+        # This is eval_on_start. It picks no best model, so it can't stand in for one that is owed.
+        return None if self._session.owes_evaluation else self._guard(evaluate)
 
     def _time_save(self, plain: Method, model: Any, trial: Any, **kwargs: Any) -> None:
         state, output = self._trainer.state, self._trainer._get_output_dir(trial)
         folder = Path(output, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
-        with self.recorder.saving() as saving:
+        with self._attachment.recorder.saving() as saving:
             saving.path = folder
-            state.stateful_callbacks[_STATE_KEY] = self.recorder.state_dict()
+            state.stateful_callbacks[_STATE_KEY] = self._attachment.recorder.state_dict()
             try:
                 plain(model, trial, **kwargs)
             except Exception:
@@ -299,13 +297,13 @@ class TrainmonCallback(TrainerCallback):
         self._save_is_owed = False
 
     def _finalize(self, plain: Method, *args: Any, **kwargs: Any) -> Any:
-        settings = self._trainer.args
-        with self._guard():
-            self._attachment.session.complete()
-            if self._attachment.session.is_unfinished and settings.save_total_limit == 1:
+        with self._attachment.detaching_on_error():
+            if not self._session.is_over:  # it resumed after its last epoch
+                self._catch_up()
+                self._session.complete()
+            if self._session.is_unfinished and self._trainer.args.save_total_limit == 1:
                 # At 1, the Trainer would now delete all but the best checkpoint.
-                self._attachment.on_detach(partial(setattr, settings, "save_total_limit", 1))
-                settings.save_total_limit = 2
+                self._attachment.replace(self._trainer.args, "save_total_limit", 2)
             output = plain(*args, **kwargs)
         self._attachment.detach()
         return output
@@ -319,6 +317,10 @@ def _training_loop_of(state: object) -> dict[str, Any]:
         if isinstance(caller, Trainer) and caller.state is state:
             return dict(frame.f_locals)
     raise RuntimeError("TrainmonCallback works only inside the train() of a transformers.Trainer")
+
+
+def _scalars(logs: Mapping[str, object]) -> dict[str, float]:
+    return {k: v for k, v in logs.items() if isinstance(v, int | float) and k not in _LOGS_LEFT_OUT}
 
 
 def _every(strategy: str, steps: float) -> Every:

@@ -1,39 +1,45 @@
 """A loop that a framework owns, and tells of through hooks.
 
-For each epoch the framework's callback calls `begin_pass`, then `begin_fetch`, `end_fetch` and the
-recorder's `step` in turn, then `end_pass` and `end_epoch`. The framework leaves once `is_over`.
+For each epoch the framework's callback calls `begin_pass`; then `begin_fetch`, `end_fetch`, the
+recorder's `step` and `act` in turn; then `end_pass` and `end_epoch`. It leaves once `is_over`.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from signal import Signals
 from typing import Any
 
-from trainmon.core.actions import Due
+from trainmon.core.actions import NOTHING_DUE, Due
 from trainmon.core.control import Boundary
-from trainmon.core.intents import FRAMEWORKS, Intent
+from trainmon.core.intents import of_kind
 from trainmon.core.intervals import Every
 from trainmon.core.state import Extras, read_state
 from trainmon.core.status import Checkpoint
 from trainmon.loop import resume
 from trainmon.loop.dispatcher import Dispatcher
+from trainmon.loop.evaluator import CutShort
 from trainmon.loop.plain import PlainLoop
 from trainmon.loop.run import Run
+from trainmon.runtime.isolation import random_state_kept
+
+_OWN_EVALUATION = frozenset({"evaluate:delegated"})
+_COMPLETED = frozenset({"stop:completed"})
 
 
 class FrameworkSession(PlainLoop):
-    scripted_evaluations = FRAMEWORKS
+    scripted_evaluations = _OWN_EVALUATION
 
     def __init__(self, run: Run, dispatcher: Dispatcher) -> None:
         super().__init__(run, dispatcher)
         self.warn = run.warn
         self._limits: tuple[int | None, int | None] = None, None  # the framework's steps and epochs
         self._steps_are_the_goal = False
-        self._next_step: tuple[Boundary, set[Intent]] = "step", set()
         self._first_batch = 0
         self._is_skipping = False
+        self.has_to_act = False  # the last step has left the fast path, and `act` is yet to come
+        self._was_cut = False
         self._default_log_every = run.schedule.log.every
         self._evaluation: tuple[object, Iterator[int]] | None = None
 
@@ -62,8 +68,8 @@ class FrameworkSession(PlainLoop):
     def refuse_evaluations(self, reason: str) -> None:
         self._run.control.refuse_evaluations(f"nothing to evaluate: {reason}")
 
-    def resume_at(self, step: int, stored: Mapping[str, Any] | None) -> None:
-        """The framework's step holds, even where its checkpoint has our state stale, or none."""
+    def resume_at(self, step: int, epoch: int, stored: Mapping[str, Any] | None) -> None:
+        """The framework's place holds, even where its checkpoint has our state stale, or none."""
         run = self._run
         if not step:
             return
@@ -76,6 +82,8 @@ class FrameworkSession(PlainLoop):
         extras = state.extras.model_copy(update={"pass_is_over": False}) if is_fresh else Extras()
         state = state.model_copy(update={"place": place, "extras": extras})
         resume.load(run, self._dispatcher, state, None if is_fresh else Checkpoint(step))
+        if epoch != place.epoch:
+            run.position.follow(epoch, 0, None)
 
     # Training.
 
@@ -88,9 +96,12 @@ class FrameworkSession(PlainLoop):
         with self._run.lock:
             self._run.position.follow(epoch, batches, accumulation)
 
-    def catch_up(self) -> None:
-        """Runs an evaluation that the checkpoint owes, and ends a run that is complete."""
-        self._passes.catch_up()
+    def catch_up(self, *, may_complete: bool = True) -> None:
+        """Runs an evaluation that the checkpoint owes, and ends a run whose plan is met."""
+        if may_complete:
+            self._passes.catch_up()
+        elif self.owes_evaluation:
+            self._dispatcher.cross("between")
 
     def skip_done_batches(self) -> None:
         """The first fetch will read past the batches that were done, which is start-up."""
@@ -127,21 +138,30 @@ class FrameworkSession(PlainLoop):
             self._pass.short_rank = rank
         return fewest
 
-    def prepare_step(self, framework_step: int, evaluation: Intent | None) -> None:
-        """Before the recorder's `step`. Actions wait until that has caught up with the framework.
-
-        `evaluation` is one that the framework has due at this step.
-        """
-        step, total_steps = self.step + 1, self._run.position.total_steps
-        intents = {evaluation} if evaluation else set()
-        if step == total_steps != self._limits[0]:
-            intents.add("stop:completed")
-        if intents or step < framework_step or self._next_step[0] == "substep":
-            self._run.alarm.ring()
-        self._next_step = "substep" if step < framework_step else "step", intents
-
     def after_step(self, now: float) -> Due:
-        return self._passes.after_step(*self._next_step, now)
+        """The framework has more to do for this step, and may write a checkpoint before `act`."""
+        self.has_to_act = True
+        with self._run.controlling() as control:
+            control.hear(of_kind(self._run.schedule.at_step(self.step), "evaluate"))
+        return NOTHING_DUE
+
+    def expect_evaluation(self) -> None:
+        """The framework has one due at this step. Until it has run, every checkpoint owes it."""
+        self.has_to_act = True
+        with self._run.controlling() as control:
+            control.hear(_OWN_EVALUATION)
+
+    def act(self, *, postpone: bool) -> None:
+        """Does what is due at the last step, or leaves it to a step or an epoch's end that is next.
+
+        Nothing is postponed once an evaluation was cut short, since the run has to save and go.
+        """
+        if self.has_to_act:
+            self.has_to_act = False
+            boundary: Boundary = "substep" if postpone and not self._was_cut else "step"
+            is_sooner = self.step == self._run.position.total_steps != self._limits[0]
+            intents = _COMPLETED if is_sooner else frozenset()
+            self._passes.after_step(boundary, intents, self._run.clock())
 
     def end_pass(self, *, broke_off: bool) -> None:
         """`broke_off` is true where the framework may have left batches unread."""
@@ -152,24 +172,25 @@ class FrameworkSession(PlainLoop):
         self._pass.shows_length &= not is_empty
         if is_empty or not broke_off or position.batches == position.epoch_batches:
             self._passes.end(self._pass)
+            position.reopen_body()  # the framework's hooks for the epoch's end are yet to come
 
-    def end_epoch(self, *, evaluate: bool = False, last: bool = False) -> None:
+    def end_epoch(self, boundary: Boundary, *, last: bool) -> None:
         """`last` is true where the framework ends training here, for a reason of its own."""
         if self.is_over:
             return
-        position, intents = self._run.position, {"evaluate:framework"} if evaluate else set()
+        position = self._run.position
         is_short = self._steps_are_the_goal and not position.plan_met
         if is_short and not last and position.epoch + 1 == self._limits[1]:
-            self._passes.run_out(intents=intents)
+            self._passes.run_out()
         elif position.is_drained or not (last or position.plan_met):
-            self._passes.end_epoch(intents=intents | ({"stop:completed"} if last else set()))
+            self._passes.end_epoch(boundary, _COMPLETED if last else frozenset())
         else:
-            self._dispatcher.cross("between", intents | {"stop:completed"})
+            self.complete()
 
     def complete(self) -> None:
         """The framework has left its loop. The last save can't wait for the end of the run."""
         if not self.is_over:
-            self._dispatcher.cross("between", {"stop:completed"})
+            self._dispatcher.cross("between", _COMPLETED)
 
     def pausing(self) -> AbstractContextManager[object]:
         """For work of the framework's that is no step, evaluation or checkpoint."""
@@ -177,9 +198,24 @@ class FrameworkSession(PlainLoop):
 
     # Evaluating.
 
-    def evaluating(self, *, may_cut: bool) -> AbstractContextManager[None]:
-        """Goes around an evaluation that the framework may have begun by itself."""
-        return self._dispatcher.evaluator.evaluating({"evaluate:framework"}, may_cut=may_cut)
+    @contextmanager
+    def evaluating(
+        self, *, may_cut: bool, loaders: Iterable[object] = ()
+    ) -> Iterator[dict[str, float]]:
+        """Goes around every evaluation, whoever began it. Put the scores into what it yields."""
+        evaluator = self._dispatcher.evaluator
+        with evaluator.evaluating(_OWN_EVALUATION, may_cut=may_cut):
+            assert evaluator.current
+            for loader in loaders:  # their generators may be those of the training data too
+                evaluator.current.random_state.enter_context(random_state_kept(loader))
+            evaluator.current.scores = scores = dict[str, float]()
+            try:
+                self.mark_evaluation_batch()  # so that a run in a hurry does not even begin
+                yield scores
+            except CutShort:
+                self._was_cut = True
+                self.has_to_act |= self._run.position.is_between_steps
+                raise
 
     def mark_evaluation_batch(self) -> None:
         """Raises CutShort where the run has to save and go."""
@@ -189,11 +225,6 @@ class FrameworkSession(PlainLoop):
                 self._evaluation = evaluator.current, evaluator.batches(itertools.count())
             next(self._evaluation[1])
         self._run.timeline.marked = self._run.clock()
-
-    def stop_after_cut(self) -> None:
-        """Amid accumulation, the next step will do it."""
-        if self._run.position.is_between_steps:
-            self._dispatcher.cross("between")
 
     # What the framework has to know.
 
@@ -206,9 +237,8 @@ class FrameworkSession(PlainLoop):
         return not self._run.steps_here and bool(self._run.control.owed().evaluations)
 
     @property
-    def is_evaluated(self) -> bool:
-        """Whether these very weights have had their planned evaluation."""
-        return self._run.control.is_evaluated and self._run.position.is_between_steps
+    def is_evaluating(self) -> bool:
+        return self._dispatcher.evaluator.current is not None
 
     @property
     def is_over(self) -> bool:
