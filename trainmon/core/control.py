@@ -171,7 +171,7 @@ class Control:
             yield from self._save_if_due(boundary, may_hurry)
         if stops := self._take(self._stops_due(may_hurry)):
             yield from self._stop(boundary, stops)
-        if self._ends_with_save and (stops or boundary == "exit"):
+        if self._ends_with_save and (stops or boundary in ("between", "exit")):
             yield from self._save_last(boundary)
         if boundary == "exit":
             yield from self._wait_for_save()
@@ -211,6 +211,8 @@ class Control:
         """Whether the same action comes later at this step, where one can serve for both."""
         if kind not in self._callbacks or "stop:completed" in self._due | self._stops:
             return False
+        if (kind, boundary) == ("save", "pass_end"):  # it would count the epoch's body as done
+            return True
         later = of_kind(self._at_epoch_end(), kind)
         if boundary in ("step", "pass_end"):
             later |= of_kind(self._due & {"evaluate:framework"}, kind)
@@ -255,7 +257,7 @@ class Control:
             yield actions.Evaluate(optional=intents == {"evaluate:request"})
             yield Meet(PROMPT)  # such as the stop that early stopping has just asked for
             if self._was_cut and "stop:time_limit" in self._due and not self._steps.count:
-                self._cut_step = None  # or each later job would spend all its time on it too
+                self._mark_evaluated(intents)  # or each later job would spend all its time on it
                 self._drop_evaluation("", "giving up an evaluation that outlasts a whole job")
         else:
             self._offer("evaluate", boundary)
@@ -467,13 +469,16 @@ class Control:
         """Due or not. Returns the intents that it answers."""
         intents |= self._take(of_kind(self._due, "evaluate"))
         self._evaluation = _Evaluation(intents, self._take_requests("evaluate"))
-        self._cut_step = None
         self._restart_timer("evaluate")
+        self._mark_evaluated(intents)
+        return intents
+
+    def _mark_evaluated(self, intents: Intents) -> None:
+        self._cut_step = None
         if not intents or intents & PLANNED:
             self._evaluated_step = self._position.step
         if "evaluate:epoch" in intents and self._position.closes_epoch:
             self._evaluated_epoch = self._position.epoch + 1
-        return intents
 
     def record_evaluation(
         self, outcome: events.Evaluated | events.EvaluationCut | str, now: float
