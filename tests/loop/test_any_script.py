@@ -63,13 +63,21 @@ def planned_evaluations(script):
 
 def check_evaluations(job):
     script, records = job.script, []
-    if all(process.saved.work == process.model.work and process.is_orderly for process in job.processes):
+    if all(
+        process.saved.work == process.model.work and process.is_orderly for process in job.processes
+    ):
         records.append(job.evaluations)
     if (script.saves_by, script.evaluates_by) != ("callback", "due"):  # which saves first
         records.append(job.processes[-1].saved.evaluations)
     planned = planned_evaluations(script)
+    # A loop that saves by itself can be stopped only at a step. So a signal between two epochs
+    # puts the callback's evaluation off until after the next one.
+    is_hurried = {"signal", "deadline"} & set(job.upsets.values())
+    may_be_late = is_hurried and (script.saves_by, script.evaluates_by) == ("due", "callback")
     for record in records:
-        if "6s" in script.eval_every or "evaluate" in job.upsets.values():
+        if may_be_late:
+            assert all({step, step + 1} & set(dict(record)) for step in planned)
+        elif "6s" in script.eval_every or "evaluate" in job.upsets.values():
             assert set(planned) <= set(dict(record))
         else:
             assert [step for step, _ in record] == planned
@@ -81,8 +89,9 @@ def check_requests(job, process):
         assert not request.is_open
         if request.state == "failed":
             assert request.error
-            assert upset == "evaluate" or process.has_failed_save or not process.is_orderly or (
-                "ended first" in request.error
+            came_too_late = request.error.startswith(("the run ended first", "nothing was saved"))
+            assert (came_too_late and step == process.model.step) or (
+                upset == "evaluate" or process.has_failed_save or not process.is_orderly
             )
         elif upset == "evaluate":
             assert step <= request.step in dict(process.model.evaluations)

@@ -13,11 +13,12 @@ Invariants, which tests/core/test_control.py checks for one rank and for many:
 
 import math
 from collections.abc import Iterator, Mapping, Set
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 from trainmon.core import actions, events
 from trainmon.core.actions import NOTHING_DUE, Action, Due, Meet
+from trainmon.core.evaluations import Evaluation, Evaluations
 from trainmon.core.intents import (
     MERGING,
     PLANNED,
@@ -33,11 +34,12 @@ from trainmon.core.intents import (
 from trainmon.core.intervals import parse_every
 from trainmon.core.position import Position
 from trainmon.core.requests import Requests
-from trainmon.core.saves import Saves
+from trainmon.core.saves import Contents, Save, Saves
 from trainmon.core.schedule import Schedule
 from trainmon.core.state import Owed
 from trainmon.core.status import Checkpoint, StopReason, Trigger
 from trainmon.core.steps import Steps
+from trainmon.core.timers import Timers
 
 Boundary = Literal[
     "load",  # a state was loaded, and the weights that go with it may not be yet
@@ -70,31 +72,11 @@ class _Offer:
     requests: list[str]
 
 
-class _Contents(NamedTuple):
-    """As much of a checkpoint as tells whether another at its step would be any different."""
-
-    step: int = 0
-    epoch: int = 0
-    owes_evaluation: bool = False
-
-
-@dataclass
-class _Save:
-    contents: _Contents
-    trigger: Trigger
-    requests: list[str]
-    step_seconds: float
-    is_last: bool
-
-
-@dataclass(frozen=True)
-class _Evaluation:
-    intents: Intents
-    requests: list[str] = field(default_factory=list)
-
-
 class Control:
-    """Its caller holds one lock around each call, except `ask`, `wanted` and `is_urgent`."""
+    """Its caller holds one lock around each call, except `ask`, `wanted` and `is_urgent`.
+
+    Others may read `saves` and `evaluations`, but only this class changes them.
+    """
 
     def __init__(
         self,
@@ -106,35 +88,22 @@ class Control:
     ) -> None:
         self._position, self._steps, self._requests = position, steps, requests
         self._schedule, self._callbacks = schedule, callbacks
-        self.saves = Saves()
-        self.evaluations = 0
-        self.last_evaluation_seconds: float | None = None
+        self.saves, self.evaluations = Saves(), Evaluations(position)
+        self._timers = Timers(schedule, steps, self.saves)
         self.stop_reason: StopReason | None = None
         self.error: str | None = None
         self._events: list[events.RunEvent] = []
-        self._world_size = 1
         self._now = 0.0  # as of the latest boundary or outcome
 
         # Other threads read these. Only `_asked` is changed in place, since a signal adds to it.
         self._asked: set[Intent] = set()
-        self._timed: Intents = frozenset()
         self._due: Intents = frozenset()
         self._stops: Intents = frozenset()  # those that have been carried out
+
         self._offers: dict[Kind, _Offer] = {}
         self._logged_step: int | None = None
-        self._signal_answered_at = math.inf
-
-        self._save: _Save | None = None
-        self._saved = _Contents()
         self._bodies_done = 0
-        self._settle_at = math.inf
-        self._last_save_error: BaseException | None = None
-
-        self._evaluation: _Evaluation | None = None
-        self._evaluated_step: int | None = None
-        self._evaluated_epoch: int | None = None
-        self._cut_step: int | None = None
-        self._no_evaluations: str | None = None
+        self._signal_answered_at = math.inf
 
     # Deciding.
 
@@ -149,7 +118,8 @@ class Control:
             yield actions.Reschedule(self._start("schedule"))
             yield Meet({"log:time", "evaluate:time", "save:time"})
         if self._take({"settle"}):
-            self._settle_at = now + 1 if self._settle_at < math.inf else math.inf
+            if self.saves.settle_at < math.inf:
+                self.saves.settle_at = now + 1
             yield actions.SettleSave(wait=False)
         self._due |= self._scheduled(boundary)
         if boundary == "substep":
@@ -197,7 +167,7 @@ class Control:
 
     def _after_epochs(self, epochs: int) -> Intents:
         intents = self._schedule.after_epochs(epochs)
-        return intents - {"evaluate:epoch"} if epochs == self._evaluated_epoch else intents
+        return intents - {"evaluate:epoch"} if epochs == self.evaluations.done_epochs else intents
 
     def _at_epoch_end(self) -> Intents:
         """What the epoch's end will ask for, if that comes before any other step."""
@@ -228,21 +198,21 @@ class Control:
             logs = frozenset()
         yield actions.RunExtensions(logs | self._take(of_kind(self._due, "extension")))
         if logs:
-            self._restart_timer("log")
+            self._timers.restart("log", self._now)
 
     def _evaluate(self, boundary: Boundary) -> Iterator[Action]:
-        if self.is_evaluated:
+        if self.evaluations.is_done:
             self._take(of_kind(self._due, "evaluate"))
         intents = of_kind(self._due, "evaluate")
         if not intents or self._is_held("evaluate", boundary):
             return
         if boundary == "exit" and "evaluate" not in self._callbacks:
             return
-        if self._no_evaluations:
-            self._drop_evaluation(self._no_evaluations, self._no_evaluations)
+        if refusal := self.evaluations.refusal:
+            self._drop_evaluation(refusal, refusal)
             return
         # Meeting the other ranks is worth the wait: an evaluation could outlast a grace period.
-        yield Meet(URGENT, self.last_evaluation_seconds or 0.0)
+        yield Meet(URGENT, self.evaluations.last_seconds or 0.0)
         if self._take({"short_of_time"}) and not self._due & URGENT:
             if intents.isdisjoint(PLANNED):
                 warning = "skipping evaluations that would not fit before the deadline"
@@ -256,8 +226,12 @@ class Control:
         elif "evaluate" in self._callbacks:
             yield actions.Evaluate(optional=intents == {"evaluate:request"})
             yield Meet(PROMPT)  # such as the stop that early stopping has just asked for
-            if self._was_cut and "stop:time_limit" in self._due and not self._steps.count:
-                self._mark_evaluated(intents)  # or each later job would spend all its time on it
+            if (
+                self.evaluations.was_cut
+                and "stop:time_limit" in self._due
+                and not self._steps.count
+            ):
+                self.evaluations.mark_done(intents)  # or each later job would fail at it too
                 self._drop_evaluation("", "giving up an evaluation that outlasts a whole job")
         else:
             self._offer("evaluate", boundary)
@@ -265,7 +239,7 @@ class Control:
     def _drop_evaluation(self, error: str, warning: str) -> None:
         self._take(of_kind(self._due, "evaluate"))
         self._requests.finish(self._take_requests("evaluate"), error=error)
-        self._restart_timer("evaluate")
+        self._timers.restart("evaluate", self._now)
         self._events.append(events.Warned(warning, warning))
 
     def _save_if_due(self, boundary: Boundary, may_hurry: bool) -> Iterator[Action]:
@@ -273,7 +247,7 @@ class Control:
             return
         if boundary == "exit":
             yield from self._wait_for_save()
-        elif self._save:
+        elif self.saves.under_way:
             return
         yield from self._save_now(boundary)
         if may_hurry and not self.stop_reason:
@@ -284,7 +258,7 @@ class Control:
                 self._due |= {"stop:time_limit"}
 
     def _save_now(self, boundary: Boundary) -> Iterator[Action]:
-        if self._is_current(self._saved):
+        if self._is_current(self.saves.contents):
             self._take(of_kind(self._due, "save"))
             last = self.saves.last
             self._requests.finish(self._take_requests("save"), path=last.path if last else None)
@@ -295,7 +269,7 @@ class Control:
             self._offer("save", boundary)
 
     def _meet_at_exit(self) -> Iterator[Action]:
-        if self._was_cut:
+        if self.evaluations.was_cut:
             yield Meet(PROMPT)
         elif not self._ends_with_save:
             yield Meet(PROMPT - {"stop:time_limit"})  # a loop that is done needs no more time
@@ -311,7 +285,7 @@ class Control:
         self._stops |= stops
         if "stop:signal" in stops:
             self._signal_answered_at = min(self._signal_answered_at, self._now)
-        if self._stops & URGENT and (self._owed() or self._was_cut):
+        if self._stops & URGENT and (self._owed() or self.evaluations.was_cut):
             self._stops -= {"stop:completed"}  # an evaluation is left for the next process
         if self.stop_reason in (None, "completed") and self.stop_reason != label(self._stops):
             self.stop_reason = reason = label(self._stops)
@@ -327,21 +301,21 @@ class Control:
         self._requests.finish(self._start("stop:unsaved"))
 
     def _save_last(self, boundary: Boundary) -> Iterator[Action]:
-        if self._save and not self._is_current(self._save.contents):
+        if self.saves.under_way and not self._is_current(self.saves.under_way.contents):
             yield actions.SettleSave(wait=True)
-        if self._save:
+        if save := self.saves.under_way:
             self._take(of_kind(self._due, "save"))
-            self._save.requests += self._take_requests("save")
-            self._save.is_last = True
+            save.requests += self._take_requests("save")
+            save.is_last = True
         else:
             self._due |= {"save:final"}
             yield from self._save_now(boundary)
         # Several ranks can't leave it to the exit: scripts destroy their process group before it.
-        if self._world_size > 1:
+        if self._timers.world_size > 1:
             yield from self._wait_for_save()
 
     def _wait_for_save(self) -> Iterator[Action]:
-        if self._save:
+        if self.saves.under_way:
             yield actions.SettleSave(wait=True)
         yield from self._raise_if_last_save_failed()
 
@@ -364,7 +338,9 @@ class Control:
 
     def _offer(self, kind: Kind, boundary: Boundary) -> None:
         self._offers[kind] = _Offer(boundary, self._position.step, self._take_requests(kind))
-        self._restart_timer(kind)
+        self._timers.restart(kind, self._now)
+        if kind == "save":
+            self.saves.retry_at = math.inf
 
     def _withdraw_offers(self) -> None:
         """The loop has gone on. An offer made away from a step stands, as it may be unseen."""
@@ -400,12 +376,11 @@ class Control:
 
     def wanted(self) -> Intents:
         """What this rank would have all ranks agree on."""
-        own = self._requests.intents() | self._timed | self._asked.copy()
-        return own - self._due - (self._stops & URGENT)
+        return self._news(self._requests.intents() | self._timers.fired | self._asked.copy())
 
     def wanted_at(self, meet: Meet, now: float) -> Intents:
-        own = (self.wanted() | self._expired(now)) & meet.among
-        is_short = meet.seconds_needed and now + meet.seconds_needed > self._last_step_at()
+        own = (self.wanted() | self._news(self._timers.expired(now))) & meet.among
+        is_short = meet.seconds_needed and self._is_out_of_time(now + meet.seconds_needed)
         return own | {"short_of_time"} if is_short else own
 
     def hear(self, agreed: Intents) -> None:
@@ -413,13 +388,12 @@ class Control:
         self._due |= agreed
 
     def is_urgent(self, now: float) -> bool:
-        return "stop:signal" in self._asked or bool(
-            (self._due | self._stops) & URGENT or now >= self._last_step_at()
-        )
+        is_agreed = bool((self._due | self._stops) & URGENT)
+        return is_agreed or "stop:signal" in self._asked or self._is_out_of_time(now)
 
     def read_timers(self, now: float) -> None:
         """On the training thread, so that no timer fires in the middle of a step."""
-        self._timed = self._expired(now)
+        self._timers.fired = self._timers.expired(now)
 
     def next_alarm(self) -> tuple[float, float]:
         """The time and the step from which a step's end has something to do."""
@@ -427,33 +401,20 @@ class Control:
         if self._due or self.due or self.wanted():
             return -math.inf, 0
         step = min(self._schedule.next_step(position.step), position.total_steps or math.inf)
-        return min(self._timers().values()), step
+        return min(self._timers.moments().values()), step
 
-    def _expired(self, now: float) -> Intents:
-        return frozenset(intent for intent, at in self._timers().items() if now >= at)
+    def _news(self, own: Intents) -> Intents:
+        """A run that has stopped has no deadline left to meet."""
+        answered = self._stops & URGENT | ({"stop:time_limit"} if self.stop_reason else set())
+        return own - self._due - answered
 
-    def _timers(self) -> dict[Intent, float]:
-        timers = {f"{kind}:time": c.due_at for kind, c in self._schedule.by_kind.items()}
-        timers["save:retry"] = self.saves.retry_at
-        if self._save:  # both start afresh when it ends
-            timers["save:time"] = timers["save:retry"] = math.inf
-        return timers | {"settle": self._settle_at, "stop:time_limit": self._last_step_at()}
-
-    def _last_step_at(self) -> float:
-        if (deadline := self._schedule.deadline) is None or self.stop_reason:
-            return math.inf
-        return deadline.last_step_at(self.saves, self._steps, self._world_size)
-
-    def _restart_timer(self, kind: Kind) -> None:
-        self._schedule.by_kind[kind].restarted = self._now
-        self._timed = self._timed - of_kind(self._timed, kind)
-        if kind == "save":
-            self.saves.retry_at = math.inf
+    def _is_out_of_time(self, now: float) -> bool:
+        return not self.stop_reason and now >= self._timers.last_step_at()
 
     # Outcomes.
 
     def record_ranks(self, world_size: int) -> None:
-        self._world_size = world_size
+        self._timers.world_size = world_size
 
     def record_extensions(self, raised: Intents, now: float) -> None:
         self._now = now
@@ -468,88 +429,67 @@ class Control:
     def begin_evaluation(self, intents: Intents = frozenset()) -> Intents:
         """Due or not. Returns the intents that it answers."""
         intents |= self._take(of_kind(self._due, "evaluate"))
-        self._evaluation = _Evaluation(intents, self._take_requests("evaluate"))
-        self._restart_timer("evaluate")
-        self._mark_evaluated(intents)
+        self.evaluations.begin(Evaluation(intents, self._take_requests("evaluate")))
+        self._timers.restart("evaluate", self._now)
         return intents
-
-    def _mark_evaluated(self, intents: Intents) -> None:
-        self._cut_step = None
-        if not intents or intents & PLANNED:
-            self._evaluated_step = self._position.step
-        if "evaluate:epoch" in intents and self._position.closes_epoch:
-            self._evaluated_epoch = self._position.epoch + 1
 
     def record_evaluation(
         self, outcome: events.Evaluated | events.EvaluationCut | str, now: float
     ) -> None:
         """A text is the cause of a failure."""
-        assert self._evaluation
-        evaluation, self._evaluation, self._now = self._evaluation, None, now
-        self._restart_timer("evaluate")
+        evaluation, self._now = self.evaluations.end(outcome), now
+        self._timers.restart("evaluate", now)
         error = outcome if isinstance(outcome, str) else None
-        if isinstance(outcome, events.Evaluated):
-            self.evaluations += 1
-            self.last_evaluation_seconds = outcome.seconds
-        elif isinstance(outcome, events.EvaluationCut):
+        if isinstance(outcome, events.EvaluationCut):
             self._due |= evaluation.intents - {"evaluate:request"}
-            self._evaluated_step = self._evaluated_epoch = None
-            self._cut_step, error = outcome.step, "cut short, to save in time"
+            error = "cut short, to save in time"
         if not isinstance(outcome, str):
             self._events.append(outcome)
         self._requests.finish(evaluation.requests, error=error)
 
     def begin_save(self, now: float) -> None:
         """Due or not. No other may be under way."""
-        assert self._save is None
         self._now = now
         trigger: Trigger = label(self._take(of_kind(self._due, "save"))) or "manual"
-        contents = _Contents(self._position.step, self._position.stored_epoch, bool(self._owed()))
+        contents = Contents(self._position.step, self._position.stored_epoch, bool(self._owed()))
         requests, is_last = self._take_requests("save"), self.stop_reason is not None
-        self._save = _Save(contents, trigger, requests, self._steps.seconds, is_last)
-        self._restart_timer("save")
+        self.saves.begin(Save(contents, trigger, requests, self._steps.seconds, is_last))
+        self._timers.restart("save", now)
 
     def record_in_flight(self, since: float) -> None:
         self.saves.in_flight_since = since
 
     def record_part_written(self, now: float) -> None:
         """This rank's part of a background save is over, and the others' may be too."""
-        self._settle_at = now
+        self.saves.settle_at = now
 
     def record_saved(self, checkpoint: Checkpoint, blocked_seconds: float, now: float) -> None:
-        save = self._end_save(now)
-        self._saved = save.contents
+        save = self.saves.succeed(checkpoint)
+        self._schedule.save.restarted = now
         self.measure_save(checkpoint.duration_seconds or 0.0, blocked_seconds)
-        self.saves.succeed(checkpoint, save.trigger, save.step_seconds)
         self._requests.finish(save.requests, path=checkpoint.path)
         self._events.append(events.Saved(checkpoint))
 
-    def record_save_failed(self, error: BaseException, traceback: str | None, now: float) -> None:
-        save, cause, retry = self._end_save(now), events.cause_of(error), None
-        self.saves.fail(now)
-        if save.is_last:
-            self._last_save_error = error
-        else:
+    def record_save_failed(
+        self, error: BaseException, traceback: str | None, now: float, *, ends_run: bool = False
+    ) -> None:
+        save, cause, retry = self.saves.fail(error, now), events.cause_of(error), None
+        self._schedule.save.restarted = now
+        if not (save.is_last or ends_run):
             pace = self._steps.mean_seconds(), self._position.steps_per_epoch()
             interval = self._schedule.save.expected_seconds(*pace) or math.inf
             retry = min(self.saves.retry_at - now, interval)
-        if traceback and (self.saves.failures > 1 or save.is_last):
+        if traceback and (self.saves.failures > 1 or retry is None):
             traceback = ""
         self._requests.finish(save.requests, error=cause)
         self._events.append(events.SaveFailed(save.contents.step, cause, retry, traceback))
-
-    def _end_save(self, now: float) -> _Save:
-        assert self._save
-        save, self._save, self._settle_at = self._save, None, math.inf
-        self._schedule.save.restarted, self.saves.in_flight_since = now, None
-        return save
 
     def measure_save(self, seconds: float, blocked_seconds: float) -> None:
         self.saves.measure(seconds, blocked_seconds)
         self._schedule.tune_saves(self.saves.blocked_seconds or 0.0)
 
     def take_last_save_error(self) -> BaseException | None:
-        error, self._last_save_error = self._last_save_error, None
+        error, self.saves.last_error = self.saves.last_error, None
         return error
 
     def take_events(self) -> list[events.RunEvent]:
@@ -557,7 +497,7 @@ class Control:
         return taken
 
     def refuse_evaluations(self, reason: str) -> None:
-        self._no_evaluations = reason
+        self.evaluations.refusal = reason
 
     def abort(self, reason: Literal["error", "stalled", "left"], error: str | None = None) -> None:
         """Ends the run with no further action. "left" is sys.exit(0)."""
@@ -571,24 +511,32 @@ class Control:
     # What a checkpoint carries to the next process.
 
     def owed(self) -> Owed:
-        is_evaluated = self.is_evaluated or (self._will_evaluate and bool(self._due & PLANNED))
+        is_evaluated = self.evaluations.is_done or (
+            self._will_evaluate and bool(self._due & PLANNED)
+        )
         return Owed(evaluations=sorted(self._owed()), is_evaluated=is_evaluated)
 
     def record_resumed(self, checkpoint: Checkpoint, owed: Owed) -> None:
         self._due = of_kind(TABLE.keys() & owed.evaluations, "evaluate")
-        self._evaluated_step = checkpoint.step if owed.is_evaluated else None
+        self.evaluations.resume(is_done=owed.is_evaluated)
         self._offers.clear()
         self.saves.last = checkpoint
-        self._saved = _Contents(checkpoint.step, self._position.epoch, bool(self._owed()))
+        self.saves.contents = Contents(checkpoint.step, self._position.epoch, bool(self._owed()))
         self._events.append(events.Resumed(checkpoint.step))
 
     def _owed(self) -> Intents:
         """The evaluations that a resume from this moment would have to run."""
-        if self.is_evaluated or self._evaluation or self._will_evaluate or self._no_evaluations:
+        evaluations = self.evaluations
+        if (
+            evaluations.is_done
+            or evaluations.under_way
+            or evaluations.refusal
+            or self._will_evaluate
+        ):
             return frozenset()
         return of_kind(self._due | self._at_epoch_end(), "evaluate") - {"evaluate:request"}
 
-    def _is_current(self, contents: _Contents) -> bool:
+    def _is_current(self, contents: Contents) -> bool:
         is_same = (contents.step, contents.owes_evaluation) == (
             self._position.step,
             bool(self._owed()),
@@ -596,19 +544,11 @@ class Control:
         return is_same and contents.epoch >= self._bodies_done
 
     @property
-    def is_evaluated(self) -> bool:
-        """Whether the planned evaluation of this step has begun."""
-        return self._evaluated_step == self._position.step
-
-    @property
     def _will_evaluate(self) -> bool:
         """Whether the loop has an offer in its hands. It may answer `Due.save` first."""
         offer = self._offers.get("evaluate")
-        return offer is not None and offer.boundary in ("step", "pass_end")
-
-    @property
-    def _was_cut(self) -> bool:
-        return self._cut_step == self._position.step
+        sees_last_save = self.stop_reason is not None and "save" not in self._callbacks
+        return offer is not None and (offer.boundary in ("step", "pass_end") or sees_last_save)
 
     @property
     def _ends_with_save(self) -> bool:
@@ -626,6 +566,7 @@ class Control:
         """Those behind the standing offer, which ends here, and those that have come since."""
         offer = self._offers.pop(kind, None)
         requests = (offer.requests if offer else []) + self._start(f"{kind}:request")
+        self._requests.move(requests, self._position.step)
         if kind == "save" and self._ends_with_save:
             requests += self._start("stop:requested")
         return requests

@@ -98,8 +98,14 @@ class Requests:
             ids = [id_ for id_, wanted in self._pending.copy().items() if intent in wanted.intents]
             for id_ in ids:
                 self._running[id_] = self._pending.pop(id_)
-                self._open[id_] = replace(self._open[id_], state="running", step=step)
+            self.move(ids, step)
         return ids
+
+    def move(self, ids: list[str], step: int) -> None:
+        """Names the step of their action, which may be later than the one that offered it."""
+        with self._lock:
+            for id_ in self._open.keys() & ids:
+                self._open[id_] = replace(self._open[id_], state="running", step=step)
 
     def parameters(self, ids: list[str]) -> dict[str, Any]:
         """Those of requests that `start` has returned, merged. The latest wins."""

@@ -1,8 +1,10 @@
-"""What has been saved, what a save costs, and when to try a failed one again."""
+"""What is saved or being saved, what a save costs, and when to try a failed one again."""
 
 import math
 import statistics
 from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from trainmon.core.status import TRIGGERS, Checkpoint, Trigger
 
@@ -11,14 +13,35 @@ LAST_RETRY_SECONDS = 300.0
 _REMEMBERED = 5
 
 
+class Contents(NamedTuple):
+    """As much of a checkpoint as tells whether another at its step would be any different."""
+
+    step: int = 0
+    epoch: int = 0
+    owes_evaluation: bool = False
+
+
+@dataclass
+class Save:
+    contents: Contents
+    trigger: Trigger
+    requests: list[str]
+    step_seconds: float
+    is_last: bool
+
+
 class Saves:
     def __init__(self) -> None:
         self.last: Checkpoint | None = None
+        self.contents = Contents()
         self.saved_step_seconds = 0.0  # how much of this process's step time `last` holds
         self.counts = dict.fromkeys(TRIGGERS, 0)
         self.failures = 0
         self.retry_at = math.inf
-        self.in_flight_since: float | None = None
+        self.last_error: BaseException | None = None  # of the run's last save, until it is raised
+        self.under_way: Save | None = None
+        self.in_flight_since: float | None = None  # only while that goes on in the background
+        self.settle_at = math.inf  # when to ask whether it is over on the other ranks too
         self.longest_seconds: float | None = None  # among the last few saves
         self.blocked_seconds: float | None = None  # what training typically waits for one
         self._retry_seconds = FIRST_RETRY_SECONDS
@@ -33,12 +56,28 @@ class Saves:
         self.longest_seconds = max(seconds for seconds, _ in self._costs)
         self.blocked_seconds = statistics.median(blocked for _, blocked in self._costs)
 
-    def succeed(self, checkpoint: Checkpoint, trigger: Trigger, step_seconds: float) -> None:
-        self.last, self.saved_step_seconds = checkpoint, step_seconds
-        self.counts[trigger] += 1
-        self.retry_at, self._retry_seconds = math.inf, FIRST_RETRY_SECONDS
+    def begin(self, save: Save) -> None:
+        assert self.under_way is None
+        self.under_way, self.retry_at = save, math.inf
 
-    def fail(self, now: float) -> None:
+    def succeed(self, checkpoint: Checkpoint) -> Save:
+        save = self._end()
+        self.last, self.contents = checkpoint, save.contents
+        self.saved_step_seconds = save.step_seconds
+        self.counts[save.trigger] += 1
+        self._retry_seconds = FIRST_RETRY_SECONDS
+        return save
+
+    def fail(self, error: BaseException, now: float) -> Save:
+        save = self._end()
         self.failures += 1
+        self.last_error = error if save.is_last else None
         self.retry_at = now + self._retry_seconds
         self._retry_seconds = min(2 * self._retry_seconds, LAST_RETRY_SECONDS)
+        return save
+
+    def _end(self) -> Save:
+        assert self.under_way
+        save, self.under_way = self.under_way, None
+        self.in_flight_since, self.settle_at = None, math.inf
+        return save

@@ -1,5 +1,6 @@
 """Carries out an evaluation, and unwinds it when the run has to save and go."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -8,7 +9,9 @@ from typing import TypeVar
 from trainmon.core.events import Evaluated, EvaluationCut, cause_of
 from trainmon.core.intents import URGENT, Intents
 from trainmon.loop.run import Run
+from trainmon.runtime import loaders
 from trainmon.runtime.distributed.peers import RanksLostError
+from trainmon.runtime.grace import grace_in_force
 from trainmon.runtime.isolation import modes_kept, random_state_kept
 
 T = TypeVar("T")
@@ -24,6 +27,7 @@ class _Evaluation:
     quorum: int | None  # it can be cut once this many ranks are in a pass; with None, never
     random_state: ExitStack
     scores: Mapping[str, float] = field(default_factory=dict)
+    hurried_since: float = math.inf
 
 
 class Evaluator:
@@ -70,8 +74,12 @@ class Evaluator:
         self._passes = step, self._passes[1] + 1 if self._passes[0] == step else 1
         limit = run.peers.batch_limit(str(self._passes), evaluation.quorum or 1)
         evaluation.random_state.enter_context(random_state_kept(iterable))
+        began, length = run.clock(), loaders.declared_length(iterable)
         for done, batch in enumerate(iterable):
             hurry = run.control.is_urgent(run.clock()) or bool(run.peers.upcoming() & URGENT)
+            # A cut inside an epoch's body has the resume do all of that body again.
+            if hurry and run.position.is_drained and length and done < length:
+                hurry = not self._can_spare((run.clock() - began) / (done or 1) * (length - done))
             if hurry and not evaluation.quorum:
                 run.warn(
                     "finishing the evaluation before the last save, which only the loop can make. "
@@ -84,6 +92,18 @@ class Evaluator:
             yield batch
         if not limit.finish():
             raise CutShort
+
+    def _can_spare(self, seconds: float) -> bool:
+        """Whether that is under a quarter of the time that the last save leaves."""
+        assert self.current
+        run, evaluation, now = self._run, self.current, self._run.clock()
+        evaluation.hurried_since = min(evaluation.hurried_since, now)
+        ends = [run.schedule.deadline.at] if run.schedule.deadline else []
+        if run.signals.received or not ends:
+            grace = grace_in_force(run.settings.grace_period, run.job)
+            ends.append(evaluation.hurried_since + grace.seconds)
+        spare = min(ends) - evaluation.hurried_since - (run.control.saves.longest_seconds or 0.0)
+        return now + seconds < evaluation.hurried_since + spare / 4
 
     @contextmanager
     def _timed(self, intents: Intents, quorum: int | None) -> Iterator[_Evaluation]:

@@ -84,13 +84,15 @@ class PassTracker:
             self._stepless_batches += length
             if self._stepless_batches > _MAX_ACCUMULATION and self.begun > 1:
                 raise RuntimeError(f"{self._stepless_batches} batches and no step: {CALL_STEP}")
-            run.warn(f"a whole pass went by without a step: {CALL_STEP}", "no step")
         position.stage = "drained"
         return True
 
     def end_epoch(self, boundary: Boundary = "epoch_end", intents: Intents = frozenset()) -> None:
-        with self._run.lock:
-            self._run.position.finish_epoch()
+        run = self._run
+        if self._stepless_batches and not run.steps_here:
+            run.warn(f"a whole pass went by without a step: {CALL_STEP}", "no step")
+        with run.lock:
+            run.position.finish_epoch()
         self._dispatcher.cross(boundary, intents | self.completion())
 
     def after_step(self, boundary: Boundary, intents: Intents, now: float) -> Due:

@@ -115,7 +115,7 @@ class Saver:
                 self._agree(write)
         except BaseException as error:
             write.error = write.error or error
-            self._record(write, failed_rank=run.peers.rank)
+            self._record(write, failed_rank=run.peers.rank, ends_run=True)
             raise
         with run.lock:
             run.forecast.add_pause("save", pause.seconds, write.step)
@@ -177,7 +177,7 @@ class Saver:
                 control.record_in_flight(write.began)
                 control.record_part_written(run.clock() + 1)
 
-    def _record(self, write: _Write, *, failed_rank: int | None) -> None:
+    def _record(self, write: _Write, *, failed_rank: int | None, ends_run: bool = False) -> None:
         run = self._run
         with run.controlling() as control:
             if write is not self._write:
@@ -192,7 +192,7 @@ class Saver:
                 control.record_saved(checkpoint, write.blocked_seconds or 0.0, now)
             elif write.error:
                 trace = "".join(traceback.format_exception(write.error)).rstrip()
-                control.record_save_failed(write.error, trace, now)
+                control.record_save_failed(write.error, trace, now, ends_run=ends_run)
             else:
                 error = RuntimeError(f"the save failed on rank {failed_rank}")
                 control.record_save_failed(error, None, now)

@@ -79,7 +79,7 @@ def snapshot(run: Run) -> Status:
             save_in_flight=saves.in_flight_since is not None,
             unsaved_steps=step - saves.step,
             unsaved_seconds=steps.seconds - saves.saved_step_seconds,
-            last_evaluation_seconds=control.last_evaluation_seconds,
+            last_evaluation_seconds=control.evaluations.last_seconds,
             restarts=run.past.restarts,
             redone_steps=run.past.redone_steps,
             downtime_seconds=run.past.downtime_seconds,
@@ -97,7 +97,7 @@ def snapshot(run: Run) -> Status:
                 step_buckets=steps.cumulative_buckets(),
                 checkpoints=FrozenDict(saves.counts),
                 checkpoint_failures=saves.failures,
-                evaluations=control.evaluations,
+                evaluations=control.evaluations.count,
             ),
             events=tuple(run.outputs.recent),
         )
