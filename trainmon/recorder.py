@@ -23,6 +23,7 @@ from trainmon.loop.services import Services
 from trainmon.loop.settings import check_callbacks, read_settings
 from trainmon.loop.snapshot import snapshot
 from trainmon.runtime import process
+from trainmon.runtime.compiler import hide_from_compiler
 
 T = TypeVar("T")
 
@@ -102,6 +103,7 @@ class Recorder:
     def __enter__(self) -> "Recorder":
         if self._run.entered or self._run.final_status:
             raise RuntimeError("a Recorder is entered once: make a new one for each run")
+        hide_from_compiler(Recorder, PlainLoop, Saver, Evaluator)
         try:
             self._services.start()
             self._run.begin()

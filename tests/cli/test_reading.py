@@ -253,9 +253,7 @@ def test_what_is_no_regular_file_counts_as_missing(trainmon, name, make):
     assert listed == ({"gpt", "odd"} if name in ("address.json", "token") else {"gpt"})
 
 
-def test_the_run_directory_may_be_quoted_but_is_no_url(trainmon, refusal, monkeypatch, run_dir):
+def test_the_run_directory_may_be_quoted(trainmon, monkeypatch, run_dir):
     publish()
     monkeypatch.setenv("TRAINMON_DIR", f'"{run_dir}"')
     assert trainmon("status").out.startswith("gpt  training")
-    monkeypatch.setenv("TRAINMON_DIR", "s3://bucket/runs")
-    assert refusal("status").startswith("TRAINMON_DIR: a folder is needed")

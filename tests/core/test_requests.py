@@ -10,8 +10,8 @@ from trainmon.core.requests import MAX_OPEN, Requests, RunEndedError, TooManyReq
     [
         ("checkpoint", {}, {"save:request"}),
         ("evaluate", {}, {"evaluate:request"}),
-        ("stop", {}, {"stop:requested", "save:final"}),
-        ("stop", {"save": False}, {"stop:requested"}),
+        ("stop", {}, {"stop:requested"}),
+        ("stop", {"save": False}, {"stop:unsaved"}),
         ("schedule", {"log_every": "1m"}, {"schedule"}),
     ],
 )
@@ -39,7 +39,8 @@ def test_asking_again_joins_a_pending_request_but_not_a_running_one():
             requests.ask("checkpoint")
             requests.ask("stop", save=save)
         assert len(requests.start("save:request", 1)) == 1
-        assert len(requests.start("stop:requested", 1)) == 2
+        assert len(requests.start("stop:requested", 1)) == 1
+        assert len(requests.start("stop:unsaved", 1)) == 1
 
 
 def test_a_full_queue_lets_in_a_first_stop_and_whatever_the_loop_asks():
@@ -51,7 +52,7 @@ def test_a_full_queue_lets_in_a_first_stop_and_whatever_the_loop_asks():
     with pytest.raises(TooManyRequestsError):
         requests.submit("stop")
     requests.ask("checkpoint")
-    assert requests.intents() >= {"save:request", "save:final"}
+    assert requests.intents() >= {"save:request", "stop:requested"}
 
 
 def test_after_the_end_nothing_is_taken():

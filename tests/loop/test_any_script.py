@@ -1,14 +1,11 @@
 """However a script is written and whatever upsets it, all its work happens exactly once."""
 
 import itertools
-import os
 
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.loop.scripted import UPSETS, Job, Script
-
-EXAMPLES = int(os.environ.get("EXAMPLES", "250"))
 
 
 def intervals(*timers):
@@ -50,9 +47,9 @@ def work_of(script):
 
 def planned_evaluations(script):
     work, epoch_ends = work_of(script)
-    if script.loader == "stream" and epoch_ends == [script.total_steps]:
-        if script.leftover_step != "after the pass" or script.batches % script.accumulation == 0:
-            epoch_ends = []  # the run is over before the stream can show that it has ended
+    sees_the_end = script.leftover_step == "after the pass" and script.batches % script.accumulation
+    if script.loader == "stream" and epoch_ends == [script.total_steps] and not sees_the_end:
+        epoch_ends = []  # the run is over before the stream can show that it has ended
     steps = set()
     for count, _, unit in (interval.partition(" ") for interval in script.eval_every):
         if unit:
@@ -109,7 +106,7 @@ def check_ending(job, process, next_process_begins_with):
         assert next_process_begins_with.work == process.model.work
 
 
-@settings(max_examples=EXAMPLES, suppress_health_check=[HealthCheck.too_slow])
+@settings(max_examples=300, suppress_health_check=[HealthCheck.too_slow])
 @given(
     script=scripts,
     upsets=st.dictionaries(st.integers(1, 25), st.sampled_from(UPSETS), max_size=4),

@@ -13,7 +13,8 @@ import sys
 import threading
 import time
 import weakref
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -143,14 +144,53 @@ def test_the_process_is_left_as_it_was(capfd, crashes):
     assert capfd.readouterr().out == ""
 
 
-def test_an_ended_recorder_does_not_keep_the_model_alive():
-    model = torch.nn.Linear(2, 2)
-    held = weakref.ref(model)
-    with Recorder(save=lambda step, model=model: None) as rec:
-        rec.step()
-    del model, rec
-    gc.collect()
-    assert held() is None
+@pytest.mark.parametrize("ending", ["plan", "break", "error"])
+def test_finished_trials_leave_no_model_alive_even_without_the_collector(ending):
+    def trial():
+        model = torch.nn.Linear(2, 2)
+
+        def callback(_):
+            model.train(rec.status().step > 0)
+
+        rec = Recorder(total_steps=3, save=callback, evaluate=callback, log=callback)
+        with suppress(ZeroDivisionError), rec:
+            for batch in rec.batches(torch.ones(5, 2)):
+                rec.step(loss=model(batch).sum() * (1 / (ending != "error")))
+                if ending == "break":
+                    break
+        return weakref.ref(model), weakref.ref(rec)
+
+    gc.disable()
+    try:
+        assert [held() for _ in range(3) for held in trial()] == [None] * 6
+    finally:
+        gc.enable()
+
+
+@pytest.mark.slow
+def test_torch_compile_traces_the_users_step_and_nothing_of_ours(recorder, action):
+    graphs, save = [], action()
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    @torch.compile(backend=backend)
+    def train_step(batch):
+        loss = batch.square().sum()
+        rec.record(norm=loss)
+        return rec.step(loss=loss, samples=len(batch))
+
+    torch.compiler.reset()
+    compiled = torch._dynamo.convert_frame.input_codes
+    with recorder(total_steps=30, save=save, save_every="10 steps") as rec:
+        for batch in rec.batches(torch.arange(60.0).view(30, 2)):
+            train_step(batch)
+    files = {Path(code().co_filename) for code in compiled.seen if code()}
+    assert {file for file in files if file.is_relative_to(ROOT / "trainmon")} == set()
+    assert Path(__file__) in files
+    assert (len(graphs), save.steps) == (1, [10, 20, 30])
+    assert rec.status().scalars["loss"] == 58**2 + 59**2
 
 
 def python(code):

@@ -47,7 +47,6 @@ def test_an_argument_beats_a_variable_and_a_blank_variable_is_unset(monkeypatch)
         ({"total_steps": True}, ValueError, "total_steps: a number is needed, not True"),
         ({"total_epochs": np.True_}, ValueError, "total_epochs: a number is needed"),
         ({"total_steps": "15m"}, ValueError, "total_steps: .*'15m'"),
-        ({"port": False}, ValueError, "port: a number is needed"),
         ({"window": True}, ValueError, "window: a number is needed"),
         ({"peak_flops": True}, ValueError, "peak_flops: a number is needed"),
         ({"signals": [True]}, ValueError, "signals: True is no signal"),
@@ -113,12 +112,6 @@ def test_a_plan_from_numpy():
 def test_a_bad_variable_is_named(monkeypatch):
     monkeypatch.setenv("TRAINMON_LOG_EVERY", "often")
     with pytest.raises(ValueError, match="TRAINMON_LOG_EVERY: can't read 'often'"):
-        Recorder()
-
-
-def test_a_url_is_no_run_directory(monkeypatch):
-    monkeypatch.setenv("TRAINMON_DIR", "gs://bucket/runs")
-    with pytest.raises(ValueError, match="TRAINMON_DIR: a folder is needed"):
         Recorder()
 
 

@@ -1,7 +1,7 @@
 """How ranks that each have their own clock, requests and signals come to act at one step.
 
-Steps involve no communication. A thread on each rank listens for a bell, which rings when any rank
-has an intent. Then each rank
+Steps involve no communication. A thread on each rank listens for the news that some rank has an
+intent. Then each rank
   1. raises a fence at its next step, which its loop may not pass, and proposes that step;
   2. learns the latest of all the proposed steps, and all the intents, from one reduction;
   3. lowers the fence, and acts on reaching that step.
@@ -11,7 +11,7 @@ needs only the listening threads, so a loop held at a fence never waits for anot
 
 from trainmon.core.intents import Intent, Intents
 
-# For a step's end, this is how stale an intent may grow before its rank waits for the bell.
+# For a step's end, this is how stale an intent may grow before its rank waits for a decision.
 MAX_LAG_SECONDS = 1.0
 # An intent that arises at a step's end is carried out at most this many steps later, once heard.
 MAX_LAG_STEPS = 2
@@ -49,7 +49,7 @@ class Agreement:
         if self._fence is not None and step >= self._fence:
             return True
         is_stale = self._unheard_since is not None and now - self._unheard_since >= MAX_LAG_SECONDS
-        return is_stale and bool(self.unheard(intents))  # for one that has lapsed, no bell rings
+        return is_stale and bool(self.unheard(intents))  # for one that has lapsed, none will come
 
     def upcoming(self) -> Intents:
         return set[Intent]().union(*self._decided.values())

@@ -7,7 +7,8 @@ from trainmon.core.status import Checkpoint
 from trainmon.loop.dispatcher import Dispatcher
 from trainmon.loop.extensions import Stateful
 from trainmon.loop.run import Run
-from trainmon.loop.snapshot import add_known, job_share
+from trainmon.loop.snapshot import job_share
+from trainmon.runtime.distributed.peers import add_known
 
 
 def dump(run: Run, dispatcher: Dispatcher) -> State:

@@ -8,8 +8,7 @@ from trainmon.core.eta import Eta
 from trainmon.core.status import Counters, FrozenDict, Status
 from trainmon.loop.run import Run
 from trainmon.runtime import cuda
-from trainmon.runtime.distributed.peers import Share
-from trainmon.runtime.distributed.peers import add_known as add_known
+from trainmon.runtime.distributed.peers import Share, add_known
 
 if TYPE_CHECKING:
     from trainmon.core.stragglers import Report
