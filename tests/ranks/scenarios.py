@@ -21,6 +21,7 @@ import torch.distributed as dist
 import trainmon
 from tests.ranks.launch import connections
 from tests.support import FakeClock, eventually
+from trainmon.core.intents import TABLE, Row
 
 RANK = int(os.environ.get("RANK", 0))
 
@@ -75,6 +76,19 @@ def signals(*steps):
     result = job.train(during=during)
     signal.signal(signal.SIGTERM, before)
     return result
+
+
+def extension_on_one_rank():
+    def extension(run, intents):
+        if "probe" in intents:
+            job.actions.append([run.position.step, "probe"])
+            job.rec.request_stop()
+        return {"probe"} if RANK == 1 and run.position.step == 5 else None
+
+    job = Job(log_every="5 steps")
+    job.rec._dispatcher.extensions = [extension]
+    with mock.patch.dict(TABLE, probe=Row("extension")):
+        return job.train(during=lambda step: time.sleep(0.02))
 
 
 def deadline():

@@ -18,7 +18,7 @@ OTHERS = """
     signal_in_the_loops_own_evaluation
     slow_save_near_the_deadline request_met_by_an_epochs_save uneven_lists_end_with_the_plan
     background_last_save leaving_at_different_steps union closed_group_is_freed
-    interrupted_while_joining
+    interrupted_while_joining extension_on_one_rank
 """
 
 
@@ -44,6 +44,13 @@ def test_clocks_that_straddle_the_interval(played):
     names = [name for _, name in agreed(played, "straddling_clocks")["actions"]]
     assert names.count("save") in (5, 6)
     assert names.count("evaluate") in (2, 3)
+
+
+def test_a_new_intent_from_one_ranks_extension_reaches_all(played):
+    assert [name for _, name in agreed(played, "extension_on_one_rank")["actions"]] == [
+        "probe",
+        "save",
+    ]
 
 
 @pytest.mark.parametrize("scenario", SIGNALS)

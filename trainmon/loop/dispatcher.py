@@ -9,7 +9,7 @@ from trainmon.core.events import cause_of
 from trainmon.core.intents import URGENT, Intents
 from trainmon.core.intervals import format_duration
 from trainmon.loop.evaluator import Evaluator
-from trainmon.loop.extensions import Extension
+from trainmon.loop.extensions import Extension, Stateful
 from trainmon.loop.run import Run
 from trainmon.loop.saver import Saver
 from trainmon.runtime.distributed.peers import RanksLostError
@@ -74,7 +74,7 @@ class Dispatcher:
     def release(self) -> None:
         """Lets go of the user's callbacks, which hold the model and often the recorder."""
         self.saver.callback = self.evaluator.callback = None
-        self.extensions = [e for e in self.extensions if hasattr(e, "state_dict")]
+        self.extensions = [e for e in self.extensions if isinstance(e, Stateful)]
 
     def _carry_out(self, action: actions.Action) -> None:
         run, peers = self._run, self._run.peers
