@@ -172,7 +172,7 @@ class Rank:
             case actions.RunExtensions():
                 control.record_extensions(frozenset(), self.now)
             case actions.Evaluate():
-                yield from self.evaluate(may_cut=True)
+                yield from self.evaluate(may_cut=not action.is_last_chance)
             case actions.Save():
                 yield from self.save()
             case actions.SettleSave(wait):

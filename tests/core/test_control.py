@@ -72,8 +72,12 @@ class AnyRun(RuleBasedStateMachine):
         rank = self.rank(0 if command[0] == "schedule" else rank)  # only rank 0 serves that one
         self.asked.append((rank, rank.requests.submit(*command).id, command, rank.position.step))
 
-    @rule(rank=ANY_RANK)
-    def a_signal_comes(self, rank):
+    @rule(rank=ANY_RANK, during=st.sampled_from([None, "evaluations", "saves"]))
+    def a_signal_comes(self, rank, during):
+        for _ in range(200 if during else 0):
+            if getattr(self.rank(rank).control, during).under_way:
+                break
+            self.job.move()
         self.rank(rank).control.ask("stop:signal")
         self.rank(rank).ring()
 
@@ -153,7 +157,11 @@ class AnyRun(RuleBasedStateMachine):
             self.start()
         assert first.position.step == self.plan.epochs * self.plan.batches
         planned = planned_steps(self.plan, self.plan.every[1])
-        assert [step for step in first.evaluated if step in planned] == planned
+        if self.plan.time_limit and "save" not in self.plan.callbacks:
+            # Such a loop saves only at a step. An epoch's evaluation that does not fit comes late.
+            assert all({step, step + 1} & set(first.evaluated) for step in planned)
+        else:
+            assert [step for step in first.evaluated if step in planned] == planned
 
 
 @pytest.mark.parametrize(("ranks", "examples"), [(1, 150), (2, 100), (7, 40)])

@@ -67,9 +67,9 @@ def check_evaluations(job):
     if (script.saves_by, script.evaluates_by) != ("callback", "due"):  # which saves first
         records.append(job.processes[-1].saved.evaluations)
     planned = planned_evaluations(script)
-    # A loop that saves by itself can be stopped only at a step. So a signal between two epochs
+    # A loop that saves by itself can be stopped only at a step. So the deadline between two epochs
     # puts the callback's evaluation off until after the next one.
-    is_hurried = {"signal", "deadline"} & set(job.upsets.values())
+    is_hurried = "deadline" in job.upsets.values()
     may_be_late = is_hurried and (script.saves_by, script.evaluates_by) == ("due", "callback")
     for record in records:
         if may_be_late:

@@ -35,6 +35,13 @@ def test_a_stop_on_an_epochs_last_step_costs_no_evaluation(upset, by, loader):
     assert steps_of(job.evaluations) == [3, 6]
 
 
+@pytest.mark.parametrize("moment", [4, 5], ids=["in the epoch's body", "in the evaluation"])
+def test_a_loop_that_can_save_only_at_the_next_step_first_evaluates_the_epoch(moment):
+    job = Job(Script(eval_every=("1 epoch",), saves_by="due"), {moment: "signal"}).run()
+    assert [process.model.step for process in job.processes] == [4, 6]
+    assert steps_of(job.evaluations) == [3, 6]
+
+
 def test_a_signal_in_the_last_evaluation_asks_for_another_run():
     job = Job(Script(total_steps=2, eval_every=("2 steps",)), {3: "signal"}).run()
     assert [process.rec.exit_code for process in job.processes] == [75, 0]

@@ -44,6 +44,7 @@ class RunExtensions:
 @dataclass(frozen=True)
 class Evaluate:
     optional: bool  # it was only requested, so its failure must not end the run
+    is_last_chance: bool  # if it is cut short, it can only be done at a later step
 
 
 @dataclass(frozen=True)

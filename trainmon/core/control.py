@@ -52,6 +52,10 @@ Boundary = Literal[
     "exit",
 ]
 
+# A loop that saves by itself is sure to look at `Due` only after a step. At an epoch's end, a
+# signal or a request therefore waits for the next one.
+_SAVE_IS_SEEN = ("step", "between", "exit")
+
 IGNORED_SIGNAL_SECONDS = 10.0
 _NOT_SAVED = (
     "nothing was saved: the Recorder has no `save` callback, and the loop did not answer Due.save "
@@ -125,9 +129,7 @@ class Control:
         if boundary == "substep":
             return
 
-        # A loop that saves by itself is sure to look at `Due` only after a step. Elsewhere, a
-        # signal or a request waits for the next one.
-        may_hurry = boundary in ("step", "between", "exit") or (
+        may_hurry = boundary in _SAVE_IS_SEEN or (
             boundary in ("epoch_end", "body_end") and "save" in self._callbacks
         )
         if boundary == "exit":
@@ -219,12 +221,16 @@ class Control:
                 self._drop_evaluation("skipped, as it would not fit before the deadline", warning)
                 return
             self._due |= {"stop:time_limit"}
-        if (self._due | self._stops) & URGENT:
+        # Where the loop has to take another step to save, no resume could come back to this one.
+        is_last_chance = bool(intents & PLANNED) and not (
+            boundary in _SAVE_IS_SEEN or "save" in self._callbacks or self.stop_reason
+        )
+        if (self._due | self._stops) & ({"stop:time_limit"} if is_last_chance else URGENT):
             self._take({"evaluate:request"})
             error = "skipped, as the run is saving and stopping"
             self._requests.finish(self._take_requests("evaluate"), error=error)
         elif "evaluate" in self._callbacks:
-            yield actions.Evaluate(optional=intents == {"evaluate:request"})
+            yield actions.Evaluate(intents == {"evaluate:request"}, is_last_chance)
             yield Meet(PROMPT)  # such as the stop that early stopping has just asked for
             if (
                 self.evaluations.was_cut

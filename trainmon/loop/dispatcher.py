@@ -93,8 +93,8 @@ class Dispatcher:
                 raised = {own for extend in self.extensions for own in extend(run, intents) or ()}
                 with run.controlling() as control:
                     control.record_extensions(raised, run.clock())
-            case actions.Evaluate(optional):
-                self.evaluator.evaluate(optional=optional)
+            case actions.Evaluate(optional, is_last_chance):
+                self.evaluator.evaluate(optional=optional, is_last_chance=is_last_chance)
             case actions.Save():
                 self.saver.save()
             case actions.SettleSave(wait):

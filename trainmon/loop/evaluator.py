@@ -27,6 +27,7 @@ class _Evaluation:
     quorum: int | None  # it can be cut once this many ranks are in a pass; with None, never
     random_state: ExitStack
     scores: Mapping[str, float] = field(default_factory=dict)
+    is_last_chance: bool = False
     hurried_since: float = math.inf
 
 
@@ -43,13 +44,14 @@ class Evaluator:
         self.current: _Evaluation | None = None
         self._passes = 0, 0  # a step, and how many passes have begun at it
 
-    def evaluate(self, *, optional: bool) -> None:
+    def evaluate(self, *, optional: bool, is_last_chance: bool) -> None:
         """By the callback, which the ranks leave together."""
         try:
             with (
                 self._timed(frozenset(), quorum=1) as evaluation,
                 nullcontext() if evaluation.is_scripted else modes_kept(),
             ):
+                evaluation.is_last_chance = is_last_chance
                 evaluation.scores = self._publish(self._call(optional))
         except CutShort:
             pass
@@ -75,10 +77,11 @@ class Evaluator:
         limit = run.peers.batch_limit(str(self._passes), evaluation.quorum or 1)
         evaluation.random_state.enter_context(random_state_kept(iterable))
         began, length = run.clock(), loaders.declared_length(iterable)
+        # A cut inside an epoch's body has the resume do all of that body again.
+        is_worth_finishing = evaluation.is_last_chance or run.position.is_drained
         for done, batch in enumerate(iterable):
             hurry = run.control.is_urgent(run.clock()) or bool(run.peers.upcoming() & URGENT)
-            # A cut inside an epoch's body has the resume do all of that body again.
-            if hurry and run.position.is_drained and length and done < length:
+            if hurry and is_worth_finishing and length and done < length:
                 hurry = not self._can_spare((run.clock() - began) / (done or 1) * (length - done))
             if hurry and not evaluation.quorum:
                 run.warn(
