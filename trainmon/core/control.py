@@ -34,7 +34,7 @@ from trainmon.core.intents import (
 from trainmon.core.intervals import parse_every
 from trainmon.core.position import Position
 from trainmon.core.requests import Requests
-from trainmon.core.saves import Contents, Save, Saves
+from trainmon.core.saves import Contents, SaveAttempt, Saves
 from trainmon.core.schedule import Schedule
 from trainmon.core.state import Owed
 from trainmon.core.status import Checkpoint, StopReason, Trigger
@@ -129,19 +129,19 @@ class Control:
         if boundary == "substep":
             return
 
-        may_hurry = boundary in _SAVE_IS_SEEN or (
+        can_stop = boundary in _SAVE_IS_SEEN or (
             boundary in ("epoch_end", "body_end") and "save" in self._callbacks
         )
         if boundary == "exit":
             yield from self._meet_at_exit()
-        elif boundary == "body_end" and may_hurry:
+        elif boundary == "body_end" and can_stop:
             yield Meet(PROMPT)
         if boundary != "load":
             yield from self._run_extensions(boundary)
             yield from self._evaluate(boundary)
-        if not self._stops_due(may_hurry):
-            yield from self._save_if_due(boundary, may_hurry)
-        if stops := self._take(self._stops_due(may_hurry)):
+        if not self._stops_due(can_stop):
+            yield from self._save_if_due(boundary, can_stop)
+        if stops := self._take(self._stops_due(can_stop)):
             yield from self._stop(boundary, stops)
         if self._ends_with_save and (stops or boundary in ("between", "exit")):
             yield from self._save_last(boundary)
@@ -248,7 +248,7 @@ class Control:
         self._timers.restart("evaluate", self._now)
         self._events.append(events.Warned(warning, warning))
 
-    def _save_if_due(self, boundary: Boundary, may_hurry: bool) -> Iterator[Action]:
+    def _save_if_due(self, boundary: Boundary, can_stop: bool) -> Iterator[Action]:
         if not of_kind(self._due, "save") or self._is_held("save", boundary):
             return
         if boundary == "exit":
@@ -256,7 +256,7 @@ class Control:
         elif self.saves.under_way:
             return
         yield from self._save_now(boundary)
-        if may_hurry and not self.stop_reason:
+        if can_stop and not self.stop_reason:
             # If a signal came during this save, or it uses up the time, it can be the last.
             seconds = self.saves.blocked_seconds if "save" in self._offers else None
             yield Meet(URGENT, seconds or 0.0)
@@ -282,9 +282,9 @@ class Control:
         if self.stop_reason is None:
             self._due |= {"stop:left"}
 
-    def _stops_due(self, may_hurry: bool) -> Intents:
+    def _stops_due(self, can_stop: bool) -> Intents:
         stops = of_kind(self._due, "stop")
-        return stops if may_hurry or stops - PROMPT else frozenset()
+        return stops if can_stop or stops - PROMPT else frozenset()
 
     def _stop(self, boundary: Boundary, stops: Intents) -> Iterator[Action]:
         is_first = self.stop_reason is None
@@ -459,7 +459,7 @@ class Control:
         trigger: Trigger = label(self._take(of_kind(self._due, "save"))) or "manual"
         contents = Contents(self._position.step, self._position.stored_epoch, bool(self._owed()))
         requests, is_last = self._take_requests("save"), self.stop_reason is not None
-        self.saves.begin(Save(contents, trigger, requests, self._steps.seconds, is_last))
+        self.saves.begin(SaveAttempt(contents, trigger, requests, self._steps.seconds, is_last))
         self._timers.restart("save", now)
 
     def record_in_flight(self, since: float) -> None:

@@ -44,7 +44,7 @@ class _StoredPauses(BaseModel):
     steps: list[_Steps] = Field(max_length=REMEMBERED)
 
 
-class _Stored(BaseModel, extra="forbid"):
+class _StoredForecast(BaseModel, extra="forbid"):
     pace: _StoredPace = _StoredPace(steps=0, seconds=0, spread=0)
     evaluate: _StoredPauses = _StoredPauses(seconds=None, steps=[])
     save: _StoredPauses = evaluate
@@ -129,7 +129,7 @@ class Forecast:
     def load_state_dict(self, state: object) -> None:
         """Starts a new warm-up. Raises ValueError, and changes nothing, if the state is damaged."""
         try:
-            stored = _Stored.model_validate(state)
+            stored = _StoredForecast.model_validate(state)
         except ValidationError as error:
             raise ValueError(
                 f"the ETA's state is damaged: {first_problem(error.errors())}"

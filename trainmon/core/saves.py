@@ -22,7 +22,7 @@ class Contents(NamedTuple):
 
 
 @dataclass
-class Save:
+class SaveAttempt:
     contents: Contents
     trigger: Trigger
     requests: list[str]
@@ -39,7 +39,7 @@ class Saves:
         self.failures = 0
         self.retry_at = math.inf
         self.last_error: BaseException | None = None  # of the run's last save, until it is raised
-        self.under_way: Save | None = None
+        self.under_way: SaveAttempt | None = None
         self.in_flight_since: float | None = None  # only while that goes on in the background
         self.settle_at = math.inf  # when to ask whether it is over on the other ranks too
         self.longest_seconds: float | None = None  # among the last few saves
@@ -56,11 +56,11 @@ class Saves:
         self.longest_seconds = max(seconds for seconds, _ in self._costs)
         self.blocked_seconds = statistics.median(blocked for _, blocked in self._costs)
 
-    def begin(self, save: Save) -> None:
+    def begin(self, save: SaveAttempt) -> None:
         assert self.under_way is None
         self.under_way, self.retry_at = save, math.inf
 
-    def succeed(self, checkpoint: Checkpoint) -> Save:
+    def succeed(self, checkpoint: Checkpoint) -> SaveAttempt:
         save = self._end()
         self.last, self.contents = checkpoint, save.contents
         self.saved_step_seconds = save.step_seconds
@@ -68,7 +68,7 @@ class Saves:
         self._retry_seconds = FIRST_RETRY_SECONDS
         return save
 
-    def fail(self, error: BaseException, now: float) -> Save:
+    def fail(self, error: BaseException, now: float) -> SaveAttempt:
         save = self._end()
         self.failures += 1
         self.last_error = error if save.is_last else None
@@ -76,7 +76,7 @@ class Saves:
         self._retry_seconds = min(2 * self._retry_seconds, LAST_RETRY_SECONDS)
         return save
 
-    def _end(self) -> Save:
+    def _end(self) -> SaveAttempt:
         assert self.under_way
         save, self.under_way = self.under_way, None
         self.in_flight_since, self.settle_at = None, math.inf

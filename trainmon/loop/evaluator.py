@@ -22,7 +22,7 @@ class CutShort(BaseException):
 
 
 @dataclass
-class _Evaluation:
+class _InProgress:
     is_scripted: bool
     quorum: int | None  # it can be cut once this many ranks are in a pass; with None, never
     random_state: ExitStack
@@ -41,7 +41,7 @@ class Evaluator:
         self, run: Run, callback: Callable[[int], object] | None, scripted: Intents
     ) -> None:
         self._run, self.callback, self._scripted = run, callback, scripted
-        self.current: _Evaluation | None = None
+        self.current: _InProgress | None = None
         self._passes = 0, 0  # a step, and how many passes have begun at it
 
     def evaluate(self, *, optional: bool, is_last_chance: bool) -> None:
@@ -109,12 +109,12 @@ class Evaluator:
         return now + seconds < evaluation.hurried_since + spare / 4
 
     @contextmanager
-    def _timed(self, intents: Intents, quorum: int | None) -> Iterator[_Evaluation]:
+    def _timed(self, intents: Intents, quorum: int | None) -> Iterator[_InProgress]:
         run, step = self._run, self._run.position.step
         with run.controlling() as control:
             intents = control.begin_evaluation(intents)
         is_scripted = not intents or bool(intents & self._scripted)
-        self.current = evaluation = _Evaluation(is_scripted, quorum, random_state_kept())
+        self.current = evaluation = _InProgress(is_scripted, quorum, random_state_kept())
         outcome: Evaluated | EvaluationCut | str
         try:
             with run.pausing("evaluate") as pause:
