@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from trainmon.core.actions import NOTHING_DUE, Due
 from trainmon.core.intents import Kind
-from trainmon.core.intervals import Duration, Intervals
+from trainmon.core.intervals import MAX_COUNT, Duration, Intervals
 from trainmon.core.state import read_state
 from trainmon.core.status import Status, exit_code
 from trainmon.loop import resume
@@ -164,9 +164,9 @@ class Recorder:
                 latest[name] = scalars[name]
             else:
                 self._run.scalars.put(name, scalars[name])
-        if samples is not None and (type(samples) is not int or samples < 0):
+        if samples is not None and (type(samples) is not int or not 0 <= samples <= MAX_COUNT):
             samples = self._run.sample_counts.convert(samples)
-        if tokens is not None and (type(tokens) is not int or tokens < 0):
+        if tokens is not None and (type(tokens) is not int or not 0 <= tokens <= MAX_COUNT):
             tokens = self._run.token_counts.convert(tokens)
 
         now = clock()

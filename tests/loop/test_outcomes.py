@@ -1,10 +1,12 @@
 """What a run reports is what happened, and being watched or steered changes no result."""
 
+import copy
 import json
 import random
 import signal
 import threading
 from concurrent.futures import Future
+from functools import partial
 
 import numpy as np
 import pytest
@@ -167,3 +169,19 @@ def test_a_score_from_the_loops_own_evaluation_is_published(recorder, train):
         with rec.evaluating():
             rec.record(accuracy=torch.tensor(0.5))
     assert rec.status().scalars == {"accuracy": 0.5}
+
+
+@pytest.mark.parametrize("make", [torch.nn.Dropout, partial(copy.deepcopy, torch.nn.Dropout())])
+def test_a_network_that_an_evaluation_makes_keeps_its_mode(recorder, train, make):
+    made = []
+    with recorder(evaluate=lambda step: made.append(make().eval()), eval_every="2s") as rec:
+        train(rec, 2)
+    assert [network.training for network in made] == [False]
+
+
+def test_an_absurd_count_does_not_break_the_state(recorder, train, warnings):
+    with recorder() as rec:
+        train(rec, 1, tokens=2**63 - 1)
+        train(rec, 1, tokens=5)
+    assert rec.state_dict()["tokens"] == 5
+    assert warnings()[0].startswith("not counting these tokens")

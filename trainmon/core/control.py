@@ -13,7 +13,7 @@ Invariants, which tests/core/test_control.py checks for one rank and for many:
 
 import math
 from collections.abc import Iterator, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from trainmon.core import actions, events
@@ -232,15 +232,15 @@ class Control:
         elif "evaluate" in self._callbacks:
             yield actions.Evaluate(intents == {"evaluate:request"}, is_last_chance)
             yield Meet(PROMPT)  # such as the stop that early stopping has just asked for
-            if (
-                self.evaluations.was_cut
-                and "stop:time_limit" in self._due
-                and not self._steps.count
-            ):
-                self.evaluations.mark_done(intents)  # or each later job would fail at it too
-                self._drop_evaluation("", "giving up an evaluation that outlasts a whole job")
+            self._give_up_if_no_job_is_long_enough()
         else:
             self._offer("evaluate", boundary)
+
+    def _give_up_if_no_job_is_long_enough(self) -> None:
+        """The deadline has cut an evaluation that this job began with. So would the next job's."""
+        if self.evaluations.was_cut and "stop:time_limit" in self._due and not self._steps.count:
+            self.evaluations.mark_done(of_kind(self._due, "evaluate"))
+            self._drop_evaluation("", "giving up an evaluation that outlasts a whole job")
 
     def _drop_evaluation(self, error: str, warning: str) -> None:
         self._take(of_kind(self._due, "evaluate"))
@@ -277,8 +277,15 @@ class Control:
     def _meet_at_exit(self) -> Iterator[Action]:
         if self.evaluations.was_cut:
             yield Meet(PROMPT)
+            self._give_up_if_no_job_is_long_enough()
         elif not self._ends_with_save:
             yield Meet(PROMPT - {"stop:time_limit"})  # a loop that is done needs no more time
+        if self.evaluations.was_cut:
+            self._position.reopen_body()
+        elif self._position.stage == "drained":  # the loop has left at the end of an epoch's body
+            self._bodies_done = self._position.stored_epoch
+        if (offer := self._offers.get("evaluate")) and self.stop_reason == "requested":
+            self._offers["evaluate"] = replace(offer, boundary="exit")  # unanswered, and so owed
         if self.stop_reason is None:
             self._due |= {"stop:left"}
 
@@ -422,6 +429,10 @@ class Control:
     def record_ranks(self, world_size: int) -> None:
         self._timers.world_size = world_size
 
+    def record_new_pass(self) -> None:
+        """Where an epoch has several, the end of the one before was not the epoch's."""
+        self.evaluations.done_epochs = None
+
     def record_extensions(self, raised: Intents, now: float) -> None:
         self._now = now
         self._asked |= set(raised)
@@ -506,7 +517,7 @@ class Control:
         self.evaluations.refusal = reason
 
     def abort(self, reason: Literal["error", "stalled", "left"], error: str | None = None) -> None:
-        """Ends the run with no further action. "left" is sys.exit(0)."""
+        """Ends the run with no further action. "left" is a sys.exit() that is no failure."""
         self.stop_reason = self.reason_on_leaving() if reason == "left" else reason
         self.error = error
 
@@ -552,9 +563,13 @@ class Control:
     @property
     def _will_evaluate(self) -> bool:
         """Whether the loop has an offer in its hands. It may answer `Due.save` first."""
-        offer = self._offers.get("evaluate")
-        sees_last_save = self.stop_reason is not None and "save" not in self._callbacks
-        return offer is not None and (offer.boundary in ("step", "pass_end") or sees_last_save)
+        if (offer := self._offers.get("evaluate")) is None:
+            return False
+        if "save" in self._callbacks:
+            return offer.boundary in ("step", "pass_end")
+        if offer.boundary == "step":  # it may look for an epoch's only behind its `break`
+            return "evaluate:epoch" not in self._due or self.stop_reason == "completed"
+        return offer.boundary == "pass_end" or self.stop_reason is not None
 
     @property
     def _ends_with_save(self) -> bool:

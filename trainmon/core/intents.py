@@ -64,5 +64,4 @@ def label(intents: Intents) -> Any:
 PROMPT = where(lambda row: row.prompt)
 URGENT = where(lambda row: row.urgent)
 PLANNED = where(lambda row: row.planned)
-FRAMEWORKS = frozenset({"evaluate:framework", "evaluate:delegated"})
 MERGING = where(lambda row: row.merges)

@@ -8,6 +8,7 @@ from trainmon.core.control import Boundary
 from trainmon.core.events import cause_of
 from trainmon.core.intents import URGENT, Intents
 from trainmon.core.intervals import format_duration
+from trainmon.core.status import exit_code
 from trainmon.loop.evaluator import Evaluator
 from trainmon.loop.extensions import Extension, Stateful
 from trainmon.loop.run import Run
@@ -59,10 +60,10 @@ class Dispatcher:
 
     def abandon(self, error: BaseException) -> None:
         """The end of the `with` by an exception, which starts no save and meets no other rank."""
-        run = self._run
+        run, reason = self._run, self._run.control.reason_on_leaving()
         if isinstance(error, SystemExit) and run.control.stop_reason:  # sys.exit(rec.exit_code)
             self.saver.finish()
-        elif isinstance(error, SystemExit) and not error.code:
+        elif isinstance(error, SystemExit) and error.code in (None, 0, exit_code(reason)):
             run.control.abort("left")
         else:
             run.control.abort("error", cause_of(error))

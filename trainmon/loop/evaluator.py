@@ -27,7 +27,7 @@ class _InProgress:
     quorum: int | None  # it can be cut once this many ranks are in a pass; with None, never
     random_state: ExitStack
     scores: Mapping[str, float] = field(default_factory=dict)
-    is_last_chance: bool = False
+    is_worth_finishing: bool = False  # a resume could not carry on exactly where it was cut
     hurried_since: float = math.inf
 
 
@@ -51,7 +51,7 @@ class Evaluator:
                 self._timed(frozenset(), quorum=1) as evaluation,
                 nullcontext() if evaluation.is_scripted else modes_kept(),
             ):
-                evaluation.is_last_chance = is_last_chance
+                evaluation.is_worth_finishing = is_last_chance
                 evaluation.scores = self._publish(self._call(optional))
         except CutShort:
             pass
@@ -66,7 +66,11 @@ class Evaluator:
     def evaluating(self, intents: Intents = frozenset(), *, may_cut: bool) -> Iterator[None]:
         """By the loop. A rank that is in no pass could not be unwound, so it takes all of them."""
         quorum = self._run.peers.size if may_cut else None
-        with nullcontext() if self.current else self._timed(intents, quorum):
+        if self.current:
+            yield
+            return
+        with self._timed(intents, quorum) as evaluation:
+            evaluation.is_worth_finishing = True
             yield
 
     def batches(self, iterable: Iterable[T]) -> Iterator[T]:
@@ -77,11 +81,9 @@ class Evaluator:
         limit = run.peers.batch_limit(str(self._passes), evaluation.quorum or 1)
         evaluation.random_state.enter_context(random_state_kept(iterable))
         began, length = run.clock(), loaders.declared_length(iterable)
-        # A cut inside an epoch's body has the resume do all of that body again.
-        is_worth_finishing = evaluation.is_last_chance or run.position.is_drained
         for done, batch in enumerate(iterable):
             hurry = run.control.is_urgent(run.clock()) or bool(run.peers.upcoming() & URGENT)
-            if hurry and is_worth_finishing and length and done < length:
+            if hurry and evaluation.is_worth_finishing and length and done < length:
                 hurry = not self._can_spare((run.clock() - began) / (done or 1) * (length - done))
             if hurry and not evaluation.quorum:
                 run.warn(

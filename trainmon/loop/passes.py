@@ -44,6 +44,7 @@ class PassTracker:
             is_exact = not is_resumed or position.adapt(declared, batch_size, run.peers.size)
             before = copy.copy(position)
             position.begin_pass(declared, batch_size, run.peers.size)
+            run.control.record_new_pass()
         if not (is_exact or old.pass_is_over or position.batches >= (declared or float("inf"))):
             run.warn(
                 f"the checkpoint was at batch {old.batches} of {old.declared_batches or 'a stream'}"

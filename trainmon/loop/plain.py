@@ -79,9 +79,9 @@ class PlainLoop:
             self._end_epoch()
         if not passes.catch_up():
             return
-        declared, is_trusted = self._agree_on_length(loader)
+        declared, is_even, is_exact = self._agree_on_length(loader)
         this = passes.begin(declared, loaders.declared_batch_size(loader))
-        number, last = passes.begun, declared if is_trusted else None
+        number, last = passes.begun, declared if is_even and is_exact else None
         self._epoch_ends_with = self._epoch_ends_with or "next pass"
         try:
             source = self._open(loader, this, skip=skip)
@@ -89,7 +89,7 @@ class PlainLoop:
                 return
             last = this.first + last if last and this.shows_length else None
             timeline.fetch_began = began = clock()
-            for batch in source if is_trusted or run.peers.size == 1 else self._join(source, this):
+            for batch in source if is_even or run.peers.size == 1 else self._join(source, this):
                 timeline.data_seconds += clock() - began
                 timeline.fetch_began = None
                 position.batches = drawn = position.batches + 1
@@ -134,9 +134,12 @@ class PlainLoop:
     def finish(self, *, was_cut: bool) -> None:
         """The orderly end of the `with`. If the data ended short of the plan, that is why."""
         run, position = self._run, self._run.position
-        if was_cut:
-            position.reopen_body()
-        elif self._epoch_ends_with == "step" and not run.control.stop_reason:
+        if was_cut and run.steps_here and not run.control.stop_reason:
+            run.warn(
+                "a resume repeats what the loop did between its last step() and the evaluation "
+                "that was cut short. If that changes the model or a scheduler, evaluate before it"
+            )
+        if self._epoch_ends_with == "step" and not (run.control.stop_reason or was_cut):
             self._end_epoch()
         if not (run.control.stop_reason or was_cut):
             if position.total_steps and self._ran_dry_at == position.step:
@@ -170,7 +173,7 @@ class PlainLoop:
             return
         if self._epoch_ends_with == "body":
             self._dispatcher.cross("pass_end")
-        elif position.is_between_steps or position.step == this.before.step:
+        elif position.is_between_steps:
             self._end_epoch()
         else:
             self._epoch_ends_with = "step"
@@ -182,15 +185,15 @@ class PlainLoop:
         self._ran_dry_at = position.step if position.is_drained else None
         self._passes.end_epoch()
 
-    def _agree_on_length(self, loader: object) -> tuple[int | None, bool]:
-        """The shortest declared length, and whether every rank can be trusted to end there."""
+    def _agree_on_length(self, loader: object) -> tuple[int | None, bool, bool]:
+        """The shortest declared length, whether the ranks end together, and whether right there."""
         declared = loaders.declared_length(loader)
         length = -1 if declared is None else declared
         is_stream = declared is None or not loaders.is_map_style(loader)
-        longest, least, any_stream = self._run.peers.maximum(
-            "begin a pass", [length, -length, is_stream]
+        longest, least, any_stream, any_guess = self._run.peers.maximum(
+            "begin a pass", [length, -length, is_stream, loaders.may_guess_length(loader)]
         )
-        return None if least > 0 else -least, longest == -least and not any_stream
+        return None if least > 0 else -least, longest == -least and not any_stream, not any_guess
 
     def _open(self, loader: Iterable[T], this: Pass, *, skip: bool) -> Iterable[T]:
         run, position = self._run, self._run.position

@@ -31,18 +31,26 @@ def modes_kept() -> Iterator[None]:
     if not (torch := sys.modules.get("torch")):
         yield
         return
-    plain = torch.nn.Module.train
     modes: dict[int, tuple[Any, bool]] = {}
+    created: set[int] = set()  # such as a scoring network, which must keep the mode that it gets
 
-    def train(module: Any, mode: bool = True) -> Any:
-        modes.setdefault(id(module), (module, module.training))
-        return plain(module, mode)
+    def hook(name: str, plain: Any) -> Any:
+        def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if name != "train":
+                created.add(id(module))
+            elif id(module) not in created:
+                modes.setdefault(id(module), (module, module.training))
+            return plain(module, *args, **kwargs)
 
-    torch.nn.Module.train = train
-    try:
-        with torch.set_grad_enabled(torch.is_grad_enabled()):
+        return method
+
+    with ExitStack() as restore, torch.set_grad_enabled(torch.is_grad_enabled()):
+        for name in ("train", "__init__", "__setstate__"):
+            plain = getattr(torch.nn.Module, name)
+            restore.callback(setattr, torch.nn.Module, name, plain)
+            setattr(torch.nn.Module, name, hook(name, plain))
+        try:
             yield
-    finally:
-        torch.nn.Module.train = plain
-        for module, mode in modes.values():
-            module.training = mode
+        finally:
+            for module, mode in modes.values():
+                module.training = mode

@@ -29,11 +29,21 @@ def batch_size(batch: Any) -> int | None:
 
 
 def is_map_style(loader: object) -> bool:
-    """Whether its length can be trusted: it draws by index, rather than from a stream."""
+    """Whether it draws by index, rather than from a stream."""
     data = sys.modules.get("torch.utils.data")
     if data and isinstance(loader, data.DataLoader):
         return not isinstance(loader.dataset, data.IterableDataset)
     return isinstance(loader, Sequence)
+
+
+def may_guess_length(loader: object) -> bool:
+    """Whether its `len()` comes from code other than torch's, such as a sampler with buckets."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    sampler = getattr(loader if batch_sampler is None else batch_sampler, "sampler", None)
+    return hasattr(loader, "sampler") and not all(
+        part is None or type(part).__module__.startswith(("torch.", "torchdata.", "builtins"))
+        for part in (loader, batch_sampler, sampler)
+    )
 
 
 def keeps_own_place(loader: object) -> bool:
