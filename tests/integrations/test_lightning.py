@@ -192,6 +192,20 @@ def test_an_added_validation_leaves_a_generator_that_the_loaders_share(pl, tmp_p
     assert losses({"eval_every": "3 steps"}) == losses(None)
 
 
+def test_a_loader_that_was_started_for_the_schedule_gets_its_state(pl, tmp_path):
+    """`Scripted` reads estimated_stepping_batches, as OneCycleLR needs."""
+
+    def job(folder):
+        return pl.job(tmp_path / folder, {}, own_saves=99, epochs=2, loader=pl.StatefulDataLoader)
+
+    whole, first, second = job("whole"), job("upset"), job("upset")
+    whole.train()
+    first.at[4] = terminate
+    first.train()
+    second.train(ckpt_path="last")
+    assert first.losses + second.losses == whole.losses
+
+
 def test_a_background_save_counts_once_it_is_complete(pl, tmp_path):
     may_write = threading.Event()
 

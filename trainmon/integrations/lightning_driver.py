@@ -144,6 +144,11 @@ class FitDriver:
         fit, self._unfinished = self._fit, self.stored.get("unfinished")
         if self._unfinished:
             self._correct_progress(is_mid_epoch=self._unfinished != "nothing")
+        if self._attachment.need(fit, "_combined_loader_states_to_load") and fit._data_fetcher:
+            # Asking for `estimated_stepping_batches` has started the loader without its state.
+            fit._load_combined_loader_states()
+            if not fit._combined_loader_states_to_load:
+                iter(fit._data_fetcher)
         plain()
         # Lightning skips a fit that has reached its limit, whatever the checkpoint left undone.
         if not self._has_begun and self._unfinished == "batch":
