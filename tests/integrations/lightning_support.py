@@ -99,6 +99,17 @@ class Sensitive(Scripted):
         return [optimizer], schedulers
 
 
+class Averaging(Scripted):
+    """Swaps in other weights by its own hooks, as a hand-written moving average does."""
+
+    def on_validation_start(self):
+        self.layer.weight.data.neg_()
+
+    def on_validation_end(self):
+        self.layer.weight.data.neg_()
+        super().on_validation_end()
+
+
 class Picklable(lightning.pytorch.LightningModule):
     def __init__(self):
         super().__init__()

@@ -206,6 +206,33 @@ def test_a_loader_that_was_started_for_the_schedule_gets_its_state(pl, tmp_path)
     assert first.losses + second.losses == whole.losses
 
 
+@pytest.mark.parametrize("upset", ["step", "cut", "failure"])
+@pytest.mark.parametrize("owner", ["callback", "module"])
+def test_a_moving_average_never_takes_the_place_of_the_weights(pl, tmp_path, owner, upset):
+    from lightning.pytorch.callbacks import WeightAveraging
+
+    def job(folder):
+        own = [WeightAveraging()] if owner == "callback" else []
+        args = {"callbacks": [*own, pl.ModelCheckpoint(save_last=True)], "epochs": 2}
+        module = pl.Scripted if own else pl.Averaging
+        parts = {"module": module, "loader": pl.StatefulDataLoader, "evaluation": 3}
+        return pl.job(tmp_path / folder, {}, **parts, **args)
+
+    whole, first, second = job("whole"), job("upset"), job("upset")
+    whole.train()
+    if upset == "step":
+        first.at[4] = terminate
+    elif upset == "cut":
+        first.at_evaluation_batch[2] = terminate
+    else:
+        first.at[4] = lambda: first.recorder.request_evaluation()
+        first.at_evaluation_batch[2] = lambda: 1 / 0
+    first.train()
+    second.train(ckpt_path="last")
+    assert (first.losses + second.losses) == whole.losses
+    assert (first.scores + second.scores) == whole.scores
+
+
 def test_a_background_save_counts_once_it_is_complete(pl, tmp_path):
     may_write = threading.Event()
 

@@ -16,6 +16,7 @@ import torch
 from trainmon.core.intervals import Every
 from trainmon.integrations.attachment import Attachment, Method
 from trainmon.integrations.lightning_checkpoints import CheckpointWriter
+from trainmon.integrations.lightning_unwinding import undone_if_unfinished
 from trainmon.loop.evaluator import CutShort
 from trainmon.runtime import loaders
 
@@ -227,17 +228,10 @@ class FitDriver:
             self._validation.setup_data()
             if not any(trainer.num_val_batches):  # Lightning would do nothing
                 return {}
-            modes = {module: module.training for module in trainer.lightning_module.modules()}
-            metrics, data = dict(logs._callback_metrics), self._validation._combined_loader
+            data = self._validation._combined_loader
             with self._session.evaluating(may_cut=True, loaders=data.flattened) as scores:
-                try:
+                with undone_if_unfinished(trainer, self._session.warn):
                     results = plain()
-                except BaseException:  # no callback may take a part of the pass for the whole
-                    logs.reset_results()
-                    logs._callback_metrics = metrics
-                    for module, mode in modes.items():
-                        module.training = mode
-                    raise
                 scores |= {k: float(v) for each in results for k, v in _scalars(each).items()}
                 self._recorder.record(**self._logged())
         return scores
@@ -264,6 +258,11 @@ class FitDriver:
     def _end_fit(self, plain: Method) -> None:
         self._session.complete()
         self._writer.supersede_lightnings()
+        if self._session.is_unfinished:
+            # In on_train_end a moving average overwrites the weights, and ModelCheckpoint may save.
+            callbacks, savers = self._trainer.callbacks, self._trainer.checkpoint_callbacks
+            savers_first = sorted(callbacks, key=lambda callback: callback not in savers)
+            self._attachment.replace(self._trainer, "callbacks", savers_first)
         plain()
         self._recorder.record(**self._logged())
 
