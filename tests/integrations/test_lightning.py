@@ -233,6 +233,27 @@ def test_a_moving_average_never_takes_the_place_of_the_weights(pl, tmp_path, own
     assert (first.scores + second.scores) == whole.scores
 
 
+def test_an_added_validation_keeps_gradients_that_are_accumulated_by_hand(pl, tmp_path):
+    class ByHand(pl.Scripted):
+        automatic_optimization = False
+
+        def training_step(self, batch, index):
+            self.manual_backward(super().training_step(batch, index))
+            for optimizer in self.optimizers()[: 1 + index % 2]:
+                optimizer.step()
+                optimizer.zero_grad()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD([p]) for p in self.parameters()]
+
+    def weights(settings):
+        job = pl.Job(tmp_path, settings, module=ByHand, evaluation=1)
+        job.train()
+        return job.weights()
+
+    assert weights({"eval_every": "4 steps"}) == weights(None)
+
+
 def test_a_background_save_counts_once_it_is_complete(pl, tmp_path):
     may_write = threading.Event()
 

@@ -90,7 +90,8 @@ class FitDriver:
     def evaluate(self) -> Mapping[str, float]:
         """Runs the fit's own validation loop, as `trainer.validate()` can't be nested."""
         self._trainer.validating, self._validation.restarting = True, False
-        self._trainer.lightning_module.on_validation_model_zero_grad()
+        if self._trainer.lightning_module.automatic_optimization:  # else it may be accumulating
+            self._trainer.lightning_module.on_validation_model_zero_grad()
         scores: Mapping[str, float] = self._validation.run()
         return scores
 
