@@ -254,6 +254,19 @@ def test_an_added_validation_keeps_gradients_that_are_accumulated_by_hand(pl, tm
     assert weights({"eval_every": "4 steps"}) == weights(None)
 
 
+@pytest.mark.parametrize("step", [3, 6])
+def test_a_resume_from_lightnings_own_checkpoint_finishes_its_epoch(pl, tmp_path, step):
+    def job():
+        own = [pl.ModelCheckpoint(save_top_k=-1)]
+        return pl.resumable_job(tmp_path, {}, epochs=3, callbacks=own)
+
+    whole, resumed = job(), job()
+    whole.train()
+    resumed.resume_from_own(step)
+    resumed.train()
+    assert resumed.weights() == whole.weights()
+
+
 def test_a_background_save_counts_once_it_is_complete(pl, tmp_path):
     may_write = threading.Event()
 

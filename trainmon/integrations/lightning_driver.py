@@ -32,7 +32,7 @@ class FitDriver:
         self._logs = attachment.need(trainer, "_logger_connector")
         self.stored: dict[str, Any] = {}  # the callback's state in the checkpoint that is resumed
         # Whose end is still to come. With None, Lightning's own rules for resuming apply.
-        self._unfinished: Literal["batch", "epoch", "nothing", None] = None
+        self._unfinished: Literal["batch", "epoch", "schedulers", "nothing", None] = None
         self._has_begun = self._is_fetching = self._may_be_uneven = False
         self._timer_seconds: float | None = getattr(trainer, "_val_check_time_interval", None)
         self._losses: list[torch.Tensor] = []
@@ -49,6 +49,7 @@ class FitDriver:
         """Not before training starts: the tuners run the same loops, with other callbacks."""
         trainer, session, wrap = self._trainer, self._session, self._attachment.wrap
         self._has_begun = True
+        self._attachment.need(self._epoch, "_num_ready_batches_reached")
         for name in ("_first_loop_iter", "should_update_logs"):
             self._attachment.need(self._logs, name)
         for name in ("_results", "_skip_next_val", "_batches_that_stepped", "on_iteration_done"):
@@ -145,7 +146,7 @@ class FitDriver:
     def _run_fit(self, plain: Method) -> None:
         fit, self._unfinished = self._fit, self.stored.get("unfinished")
         if self._unfinished:
-            self._correct_progress(is_mid_epoch=self._unfinished != "nothing")
+            self._correct_progress(is_mid_epoch=self._unfinished in ("batch", "epoch"))
         if self._attachment.need(fit, "_combined_loader_states_to_load") and fit._data_fetcher:
             # Asking for `estimated_stepping_batches` has started the loader without its state.
             fit._load_combined_loader_states()
@@ -166,6 +167,11 @@ class FitDriver:
             self._session.complete()
 
     def _begin_epoch(self, plain: Method) -> None:
+        if self._unfinished == "schedulers":  # ModelCheckpoint saves before those on a plateau step
+            self._fit.epoch_progress.current.completed -= 1  # their `frequency` goes by this
+            self._epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            self._fit.epoch_progress.current.completed += 1
+            self._unfinished = "nothing"
         self._catch_up()
         plain()
 
@@ -244,12 +250,16 @@ class FitDriver:
         self._session.end_pass(broke_off=trainer.should_stop or at_max_steps)
         self._leave_if_over()
         # A fit that is given more steps later carries on in the epoch that max_steps broke off.
-        self._unfinished = "epoch" if at_max_steps and not trainer.is_last_batch else "nothing"
+        self._unfinished = "epoch" if at_max_steps else "nothing"
+        if self._epoch._num_ready_batches_reached():
+            self._unfinished = "schedulers"
         plain()
         self._leave_if_over()
 
     def _end_epoch(self, plain: Method) -> None:
         """This comes after every hook and scheduler, and before `current_epoch` goes up."""
+        if self._unfinished == "schedulers":
+            self._unfinished = "nothing"
         self._recorder.record(**self._logged())
         stops_early = self._trainer.should_stop and self._fit._can_stop_early
         self._session.end_epoch("body_end", last=stops_early)
