@@ -409,6 +409,24 @@ def test_a_search_for_the_learning_rate_is_no_part_of_the_run(pl, tmp_path):
     assert (status.counters.steps, status.stop_reason, warnings(status)) == (10, "completed", [])
 
 
+def test_nor_is_a_search_before_each_epoch(pl, tmp_path):
+    from lightning.pytorch.callbacks import LearningRateFinder
+
+    class EachEpoch(LearningRateFinder):
+        def on_train_epoch_start(self, trainer, pl_module):
+            self.lr_find(trainer, pl_module)
+
+    def job(settings):
+        finder = EachEpoch(num_training_steps=3, update_attr=False)
+        return pl.Job(tmp_path, settings, callbacks=[finder], max_epochs=2)
+
+    bare, watched = job(None), job({})
+    bare.train()
+    status = watched.train()
+    assert (watched.weights(), status.step) == (bare.weights(), bare.global_step)
+    assert (sum(status.counters.checkpoints.values()), warnings(status)) == (1, [])
+
+
 def test_keep_is_checked(pl):
     with pytest.raises(ValueError, match="keep must be at least 1"):
         pl.TrainmonCallback(keep=0)

@@ -48,7 +48,7 @@ class TrainmonCallback(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Loader workers may start as early as configure_optimizers, and must come after this."""
         if stage == "fit" and not trainer.fast_dev_run:
-            self._attachment.attach(partial(FitDriver, self._attachment, trainer, self._keep))
+            self._attachment.attach(partial(FitDriver, self._attachment, trainer, self, self._keep))
 
     def state_dict(self) -> dict[str, Any]:
         if driver := self._attachment.driver:

@@ -13,6 +13,8 @@ import fsspec  # type: ignore[import-untyped]
 from trainmon.core.intervals import Every
 from trainmon.integrations.attachment import Attachment, Method
 
+_OF_TUNERS = (".lr_find_", ".scale_batch_size_")
+
 
 class CheckpointWriter:
     def __init__(self, attachment: Attachment[Any], trainer: Any, keep: int | None) -> None:
@@ -47,7 +49,8 @@ class CheckpointWriter:
     def time_save(
         self, plain: Method, filepath: Any, weights_only: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        if weights_only:  # no run can resume from it
+        is_temporary = posixpath.basename(str(filepath)).startswith(_OF_TUNERS)
+        if weights_only or is_temporary:  # no run can resume from it
             with self._attachment.session.pausing():
                 plain(filepath, weights_only, *args, **kwargs)
             return

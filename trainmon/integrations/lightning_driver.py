@@ -22,9 +22,11 @@ from trainmon.runtime import loaders
 
 
 class FitDriver:
-    def __init__(self, attachment: "Attachment[FitDriver]", trainer: Any, keep: int | None) -> None:
+    def __init__(
+        self, attachment: "Attachment[FitDriver]", trainer: Any, callback: object, keep: int | None
+    ) -> None:
         self._attachment, self._session, self._trainer = attachment, attachment.session, trainer
-        self._recorder = attachment.recorder
+        self._recorder, self._callback = attachment.recorder, callback
         self._writer = CheckpointWriter(attachment, trainer, keep)
         self._fit = trainer.fit_loop
         self._epoch = attachment.need(self._fit, "epoch_loop")
@@ -47,7 +49,7 @@ class FitDriver:
 
     def begin(self) -> None:
         """Not before training starts: the tuners run the same loops, with other callbacks."""
-        trainer, session, wrap = self._trainer, self._session, self._attachment.wrap
+        trainer, session, wrap = self._trainer, self._session, self._wrap
         self._has_begun = True
         self._attachment.need(self._epoch, "_num_ready_batches_reached")
         for name in ("_first_loop_iter", "should_update_logs"):
@@ -121,6 +123,15 @@ class FitDriver:
                 self._session.act(postpone=True)
             elif not self._validation_is_empty and self._epoch._should_check_val_fx(self._fetcher):
                 self._session.expect_evaluation()
+
+    def _wrap(self, owner: object, name: str, wrapper: Method) -> None:
+        """A tuner may run the same loops in the middle of a fit, with no callback of the user's."""
+
+        def unless_tuning(plain: Method, *args: Any, **kwargs: Any) -> Any:
+            is_tuning = self._callback not in self._trainer.callbacks
+            return plain(*args, **kwargs) if is_tuning else wrapper(plain, *args, **kwargs)
+
+        self._attachment.wrap(owner, name, unless_tuning)
 
     def _count_step(self) -> None:
         trainer, loss = self._trainer, None
