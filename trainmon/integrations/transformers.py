@@ -102,12 +102,8 @@ class _Driver:
         self._do(log=self._session.log_is_due, save=True)
 
     def evaluate(self) -> Mapping[str, float]:
-        state, loaders = self._trainer.state, self._trainer.accelerator.gradient_state
-        open_loaders = list(loaders.dataloader_references)
-        try:
-            self._do(log=self._session.log_is_due, evaluate=True)
-        finally:  # Accelerate would take an unwound evaluation's loader for the one in use
-            loaders.dataloader_references = open_loaders
+        state = self._trainer.state
+        self._do(log=self._session.log_is_due, evaluate=True)
         # load_best_model_at_end does nothing, and says nothing, if the best step was not saved.
         best_is_saved = str(state.best_model_checkpoint).endswith(f"-{state.global_step}")
         self._save_is_owed |= state.best_global_step == state.global_step and not best_is_saved

@@ -12,7 +12,7 @@ from trainmon.loop.run import Run
 from trainmon.runtime import loaders
 from trainmon.runtime.distributed.peers import RanksLostError
 from trainmon.runtime.grace import grace_in_force
-from trainmon.runtime.isolation import modes_kept, random_state_kept
+from trainmon.runtime.isolation import modes_kept, open_loaders_kept, random_state_kept
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ class CutShort(BaseException):
 class _InProgress:
     is_scripted: bool
     quorum: int | None  # it can be cut once this many ranks are in a pass; with None, never
-    random_state: ExitStack
+    undo: ExitStack  # closing it puts back the random state, and the like
     scores: Mapping[str, float] = field(default_factory=dict)
     is_worth_finishing: bool = False  # a resume could not carry on exactly where it was cut
     hurried_since: float = math.inf
@@ -79,7 +79,7 @@ class Evaluator:
         run, evaluation, step = self._run, self.current, self._run.position.step
         self._passes = step, self._passes[1] + 1 if self._passes[0] == step else 1
         limit = run.peers.batch_limit(str(self._passes), evaluation.quorum or 1)
-        evaluation.random_state.enter_context(random_state_kept(iterable))
+        evaluation.undo.enter_context(random_state_kept(iterable))
         began, length = run.clock(), loaders.declared_length(iterable)
         for done, batch in enumerate(iterable):
             hurry = run.control.is_urgent(run.clock()) or bool(run.peers.upcoming() & URGENT)
@@ -117,6 +117,7 @@ class Evaluator:
             intents = control.begin_evaluation(intents)
         is_scripted = not intents or bool(intents & self._scripted)
         self.current = evaluation = _InProgress(is_scripted, quorum, random_state_kept())
+        evaluation.undo.enter_context(open_loaders_kept())
         outcome: Evaluated | EvaluationCut | str
         try:
             with run.pausing("evaluate") as pause:
@@ -132,7 +133,7 @@ class Evaluator:
             self.current = None
             # Or the weights would depend on when a timer fired, or a request or a signal came.
             if not is_scripted or isinstance(outcome, EvaluationCut):
-                evaluation.random_state.close()
+                evaluation.undo.close()
             with run.controlling() as control:
                 control.record_evaluation(outcome, run.clock())
 

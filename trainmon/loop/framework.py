@@ -207,7 +207,7 @@ class FrameworkSession(PlainLoop):
         with evaluator.evaluating(_OWN_EVALUATION, may_cut=may_cut):
             assert evaluator.current
             for loader in loaders:  # their generators may be those of the training data too
-                evaluator.current.random_state.enter_context(random_state_kept(loader))
+                evaluator.current.undo.enter_context(random_state_kept(loader))
             evaluator.current.scores = scores = dict[str, float]()
             try:
                 self.mark_evaluation_batch()  # so that a run in a hurry does not even begin

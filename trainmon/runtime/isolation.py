@@ -26,6 +26,16 @@ def random_state_kept(loader: object = None) -> ExitStack:
 
 
 @contextmanager
+def open_loaders_kept() -> Iterator[None]:
+    """Accelerate takes a loader that was left halfway for the one in use, and so misses steps."""
+    state = getattr(sys.modules.get("accelerate.state"), "GradientState", None)
+    loaders = list(state().dataloader_references) if state else None
+    yield
+    if state:
+        state().dataloader_references = loaders
+
+
+@contextmanager
 def modes_kept() -> Iterator[None]:
     """Undoes `model.eval()` and a change of grad mode. No model is known, so it hooks them all."""
     if not (torch := sys.modules.get("torch")):
