@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from trainmon.core.actions import NOTHING_DUE, Due
 from trainmon.core.intents import Kind
-from trainmon.core.intervals import MAX_COUNT, Duration, Intervals
+from trainmon.core.intervals import Duration, Intervals
 from trainmon.core.state import read_state
 from trainmon.core.status import Status, exit_code
 from trainmon.loop import resume
@@ -160,13 +160,13 @@ class Recorder:
         if timeline.pause:
             self._loop.before_step()
         for name in scalars:
-            if type(scalars[name]) is float and name in latest:
-                latest[name] = scalars[name]
+            if type(value := scalars[name]) is float and name in latest:
+                latest[name] = value
             else:
-                self._run.scalars.put(name, scalars[name])
-        if samples is not None and (type(samples) is not int or not 0 <= samples <= MAX_COUNT):
+                self._run.scalars.put(name, value)
+        if samples is not None and (type(samples) is not int or not 0 <= samples < 10**9):
             samples = self._run.sample_counts.convert(samples)
-        if tokens is not None and (type(tokens) is not int or not 0 <= tokens <= MAX_COUNT):
+        if tokens is not None and (type(tokens) is not int or not 0 <= tokens < 10**9):
             tokens = self._run.token_counts.convert(tokens)
 
         now = clock()

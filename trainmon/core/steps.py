@@ -48,13 +48,13 @@ class Steps:
 
     def fold(self) -> list[float]:
         """Returns the new step times. The training thread may add rows meanwhile."""
-        rows = self.unfolded[:]
-        if not rows:
+        rows, end = self.unfolded, len(self.unfolded)
+        if not end:
             return []
-        del self.unfolded[: len(rows)]
-        durations = rows[0::3]
-        self.samples.extend(rows[1::3])
-        self.tokens.extend(rows[2::3])
+        durations = rows[0:end:3]
+        self.samples.extend(rows[1:end:3])
+        self.tokens.extend(rows[2:end:3])
+        del rows[:end]
         self._window.extend(durations[-self._size :])
         ordered = sorted(durations)
         self._fill_buckets(ordered)

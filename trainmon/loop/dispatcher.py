@@ -20,7 +20,7 @@ from trainmon.runtime.grace import grace_in_force
 # to read, or a deadline that depends on the pace.
 TICK_SECONDS = 30.0
 QUICK_TICK_SECONDS = 0.5
-TICK_STEPS = 1024
+TICK_STEPS = 4096
 
 
 class Dispatcher:

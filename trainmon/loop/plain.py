@@ -87,7 +87,7 @@ class PlainLoop:
             source = self._open(loader, this, skip=skip)
             if control.stop_reason:
                 return
-            last = this.first + last if last and this.shows_length else None
+            last = this.first + last if last and this.shows_length else 0
             timeline.fetch_began = began = clock()
             for batch in source if is_even or run.peers.size == 1 else self._join(source, this):
                 timeline.data_seconds += clock() - began
