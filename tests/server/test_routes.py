@@ -80,7 +80,7 @@ def test_a_stop_saves_unless_told_not_to(run, client, query, body, saves):
     assert run.requests.intents() == {"stop:requested" if saves else "stop:unsaved"}
 
 
-def test_a_contradiction_or_an_unknown_parameter_commands_nothing(run, client):
+def test_a_contradiction_or_a_misspelt_parameter_commands_nothing(run, client):
     for target, body, advice in [
         ("/stop?save=true", '{"save": false}', "save: given as both 'true' and False"),
         ("/stop?save=0&save=1", "", "save: given as both"),
@@ -90,7 +90,6 @@ def test_a_contradiction_or_an_unknown_parameter_commands_nothing(run, client):
         ("/stop", '{"save": null}', "save: Input should be a valid boolean"),
         ("/stop?save=", "", "save is empty"),
         ("/stop", "{save: false}", "body: Invalid JSON"),
-        ("/stop", "false", "body: Invalid JSON"),
         ("/stop", '--x\r\nContent-Disposition: form-data; name="save"', "body: Invalid JSON"),
         ("/checkpoint?wiat=60", "", "wiat: no such parameter"),
         ("/checkpoint", '{"wait": -1}', "wait: "),
@@ -100,10 +99,18 @@ def test_a_contradiction_or_an_unknown_parameter_commands_nothing(run, client):
     assert not run.requests.intents()
 
 
-@pytest.mark.parametrize("body", ['{"status": "firing", "alerts": []}', "the node is draining"])
-def test_a_webhook_can_ask_for_a_checkpoint(run, client, body):
-    assert client.post("/checkpoint", content=body, headers=SIGNED).status_code == 202
-    assert run.requests.intents() == {"save:request"}
+@pytest.mark.parametrize(
+    ("target", "intent"),
+    [
+        ("/checkpoint?_=1700000000", "save:request"),
+        ("/stop?reason=drain", "stop:requested"),
+        ("/stop?save=false", "stop:unsaved"),
+    ],
+)
+@pytest.mark.parametrize("body", ['{"status": "firing", "state": 1}', "the node drains", "null"])
+def test_a_webhook_may_add_what_it_likes(run, client, target, intent, body):
+    assert client.post(target, content=body, headers=SIGNED).status_code == 202
+    assert run.requests.intents() == {intent}
 
 
 def test_the_schedule_can_come_in_the_query(run, client):

@@ -1,6 +1,7 @@
 """The routes that act on a run: one for each row of the table of commands."""
 
 import asyncio
+import difflib
 import re
 import time
 from collections.abc import Mapping
@@ -45,7 +46,8 @@ def add_route(
     async def submit(http: HttpRequest) -> Response:
         # Read here, so that the token is checked first and `curl -d` needs no Content-Type.
         try:
-            given = http.query_params.multi_items() + _in_body(await http.body(), command)
+            given = _meant(http.query_params.multi_items(), command)
+            given += _in_body(await http.body(), command)
             wait = _read(Waiting, [pair for pair in given if pair[0] == "wait"])["wait"]
             parameters = _read(command.parameters, [pair for pair in given if pair[0] != "wait"])
             request = requests.submit(name, parameters)
@@ -67,18 +69,24 @@ def add_route(
 
 
 def _in_body(body: bytes, command: Command) -> list[tuple[str, Any]]:
-    """A command with no parameters passes over what it does not know, such as a webhook's body."""
-    is_strict = bool(command.parameters.model_fields)
+    """A webhook may POST a body of its own, in any format. A PATCH's body is all parameters."""
+    is_strict = command.method == "PATCH"
     try:
         if re.match(rb"[\w-]+=", body):  # as from `curl -d save=false`
             pairs = QueryParams(body.strip()).multi_items()
         else:
             pairs = list(from_json(body.decode("utf-8-sig").strip() or "{}").items())
     except (AttributeError, ValueError) as error:
-        if is_strict:
+        if is_strict or any(key.encode() in body for key in command.parameters.model_fields):
             raise ValueError("body: Invalid JSON: send one object, or no body") from error
         return []
-    return [(key, value) for key, value in pairs if is_strict or key == "wait"]
+    return pairs if is_strict else _meant(pairs, command)
+
+
+def _meant(pairs: list[tuple[str, Any]], command: Command) -> list[tuple[str, Any]]:
+    """Passes over a caller's own names, but keeps a misspelt parameter, so that it is refused."""
+    known = ["wait", *command.parameters.model_fields]
+    return [pair for pair in pairs if difflib.get_close_matches(pair[0].lower(), known, cutoff=0.7)]
 
 
 def _read(model: type[Parameters], pairs: list[tuple[str, Any]]) -> Mapping[str, Any]:
