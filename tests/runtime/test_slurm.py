@@ -32,8 +32,17 @@ def warnings(caplog):
 
 def test_there_is_no_job_outside_slurm(monkeypatch):
     assert SlurmJob.from_environment() is None
-    monkeypatch.setenv("SLURM_JOB_ID", "")
-    assert SlurmJob.from_environment() is None
+    for blank in ("", " ", '""'):
+        monkeypatch.setenv("SLURM_JOB_ID", blank)
+        assert SlurmJob.from_environment() is None
+
+
+def test_variables_may_come_quoted_from_a_containers_env_file(monkeypatch):
+    values = {"JOB_ID": 7, "ARRAY_JOB_ID": 7, "ARRAY_TASK_ID": 0, "JOB_END_TIME": 9 * 10**9}
+    for name, value in values.items():
+        monkeypatch.setenv(f"SLURM_{name}", f'"{value}"')
+    job = SlurmJob.from_environment()
+    assert (job.id, job.end_timestamp) == ("7_0", 9e9)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from functools import partial
 from subprocess import DEVNULL, PIPE, Popen, SubprocessError
 
 from trainmon.runtime.distributed.peers import Peers
+from trainmon.runtime.inputs import variable
 from trainmon.runtime.once import Once
 
 logger = logging.getLogger("trainmon")
@@ -38,15 +39,15 @@ class SlurmJob:
     @classmethod
     def from_environment(cls) -> "SlurmJob | None":
         """None outside Slurm."""
-        job_id = os.environ.get("SLURM_JOB_ID")
+        job_id = variable("SLURM_JOB_ID")
         if not job_id:
             return None
         # A job inherits SLURM_ARRAY_* from a task that submits it, so they count only where the
         # plain id is the array's own, and would mean every task.
-        if os.environ.get("SLURM_ARRAY_JOB_ID") == job_id:
-            job_id += "_" + os.environ.get("SLURM_ARRAY_TASK_ID", "")
+        if variable("SLURM_ARRAY_JOB_ID") == job_id:
+            job_id += "_" + (variable("SLURM_ARRAY_TASK_ID") or "")
         # An end that has passed was inherited, or is from before the job was extended.
-        end = os.environ.get("SLURM_JOB_END_TIME", "")
+        end = variable("SLURM_JOB_END_TIME") or ""
         return cls(job_id, float(end) if end.isdecimal() and int(end) > time.time() else None)
 
     @contextmanager

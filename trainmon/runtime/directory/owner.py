@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainmon.runtime import process
+from trainmon.runtime.inputs import variable
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Owner:
 
     @classmethod
     def this_process(cls, name: str, job_id: str | None) -> "Owner":
-        restarts = os.environ.get("SLURM_RESTART_COUNT", "").strip()
+        restarts = variable("SLURM_RESTART_COUNT") or ""
         return cls(
             name=name,
             process_id=secrets.token_hex(8),
