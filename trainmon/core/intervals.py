@@ -11,6 +11,7 @@ Intervals = Duration | Sequence[Duration]
 MAX_CHARACTERS = 200
 MAX_SECONDS = 3650 * 86400
 MAX_COUNT = 10**15
+_RANGE = "must be between 1 ms and 10 years"
 
 _UNIT_SECONDS = {
     spelling: seconds
@@ -140,7 +141,7 @@ def _seconds(text: str, *, counts_allowed: bool) -> float:
     else:
         raise ValueError(_advice(text, counts_allowed))
     if not 0.001 <= seconds <= MAX_SECONDS:
-        raise ValueError(f"{text!r} must be between 1 ms and 10 years")
+        raise ValueError(f"{text!r} {_RANGE}")
     return round(float(seconds), 6)
 
 
@@ -148,6 +149,8 @@ def _advice(text: str, counts_allowed: bool) -> str:
     if counts_allowed and re.fullmatch(r"0+(\.0*)?|-1", text):
         return f"{text} is no interval: write 'off' for never"
     if re.fullmatch(_NUMBER, text):
+        if not float(text):  # no unit would help
+            return f"{text!r} {_RANGE}"
         steps = f"'{text} steps', " if counts_allowed and not float(text) % 1 else ""
         return f"{text} has no unit: write {steps}'{text}s', '{text}m' or '{text}h'"
     if short := re.fullmatch(r"(\d+):(\d+)", text):

@@ -32,7 +32,8 @@ _OTHER_NAMES = {
     f"(log|print){_HOW_OFTEN}": "log_every",
     "^((max|num|n|total)_)?(train(ing)?_)?(steps|iters|iterations|updates)$": "total_steps",
     "^((max|num|n)_)?(train(ing)?_)?epochs$": "total_epochs",
-    "max_(run)?time|wall_?time|timeout": "time_limit",
+    "(^|_)(stall|hang|watchdog)_(time|sec|min)": "stall_after",
+    "max_(run)?time|wall_?time|^timeout": "time_limit",
     "(run|exp|experiment|job)_name": "name",
     "progress|tqdm": "progress",
 }
@@ -40,6 +41,8 @@ _OTHER_NAMES = {
 
 def _token(value: object) -> str | bool:
     text = str(value)
+    if text.lower() == "null":  # what jq or a template gives for a missing secret, and no secret
+        return True
     if text.lower() in _OFF + _ON:
         return text.lower() in _ON
     if not re.fullmatch(r"[!-~]{1,1000}", text):
