@@ -182,6 +182,7 @@ def test_by_address_with_the_directorys_token_or_the_variable(
     assert trainmon("checkpoint", f"localhost:{urlsplit(url).port}").code == 0
     monkeypatch.setenv("TRAINMON_DIR", str(tmp_path))
     assert trainmon("status", f"{url}/metrics").out.startswith("gpt  ")
+    assert trainmon("status", f"{urlsplit(url).netloc}/status").out.startswith("gpt  ")
     assert "needs a token: set TRAINMON_TOKEN" in refusal("checkpoint", url)
     monkeypatch.setenv("TRAINMON_TOKEN", "wrong")
     assert "refused the token" in refusal("stacks", url)

@@ -8,7 +8,7 @@ from trainmon.cli.runs import FoundRun, RunAtAddress, RunInFolder
 from trainmon.runtime.directory.layout import PublishedRun, RunDirectory
 from trainmon.runtime.inputs import variable
 
-_ADDRESS = re.compile(r"https?://.*|[^\s/]+:\d+/?", re.IGNORECASE)
+_ADDRESS = re.compile(r"https?://.*|[^\s/]+:\d+(/.*)?", re.IGNORECASE)
 _NAMES_SHOWN = 8
 
 
