@@ -122,7 +122,8 @@ class Recorder:
         """Swallows only the unwinding of the loop's own evaluation, which is an orderly end."""
         if self._services.is_forked:
             return False
-        was_cut, linger = kind is CutShort, not isinstance(error, KeyboardInterrupt)
+        was_cut = kind is CutShort and self._run.control.evaluations.was_cut  # not an outer run's
+        linger = not isinstance(error, KeyboardInterrupt)
         try:
             if error is None or was_cut:
                 self._loop.finish(was_cut=was_cut)

@@ -195,3 +195,106 @@ def test_an_exit_with_the_code_of_a_signal_that_no_step_has_seen(recorder):
     with pytest.raises(SystemExit, match="75"):
         script()
     assert (rec.status().stop_reason, rec.exit_code) == ("signal", 75)
+
+
+def test_an_evaluation_outlasts_jobs_that_a_scheduler_ends_early(recorder, clock, warnings):
+    def evaluate(step):
+        for minute in rec.batches(range(100)):
+            clock.advance(60)
+            if minute == signalled_at:
+                signal.raise_signal(signal.SIGUSR1)
+
+    states, warned = [], []
+    for signalled_at in (45, 5, 45):  # noqa: B007
+        settings = {"eval_every": "1 steps", "time_limit": "1h", "evaluate": evaluate}
+        rec = recorder(save=lambda step: states.append(rec.state_dict()), **settings)  # noqa: B023
+        if states:
+            rec.load_state_dict(states[-1])
+        with rec:
+            while not rec.due.stop:
+                rec.step()
+        warned.append(len(warnings()))
+    assert warned == [0, 0, 1]
+    assert warnings() == ["giving up an evaluation that outlasts a whole job"]
+
+
+def test_a_rerun_for_the_last_evaluation_saves_no_step_beyond_the_plan(jobs):
+    def script(rec, work, save):
+        while True:
+            work.append("step")
+            if len(work) == 2:
+                signal.raise_signal(signal.SIGTERM)
+            if rec.step().stop:
+                break
+
+    evaluated = []
+    work = jobs(script, total_steps=2, evaluate=evaluated.append, eval_every="2 steps")
+    assert (work, evaluated) == (["step"] * 2, [2])
+
+
+def test_an_owed_evaluation_that_the_script_is_not_ready_for_ends_no_resume(jobs, warnings):
+    def script(rec, work, save):
+        held_out[rec] = [1, 2]
+        while not rec.due.stop:
+            work.append("step")
+            if len(work) == 2:
+                signal.raise_signal(signal.SIGTERM)
+            rec.step()
+        held_out.clear()
+
+    held_out = {}
+    work = jobs(script, total_steps=3, evaluate=lambda _: held_out.popitem(), eval_every="2 steps")
+    assert work == ["step"] * 3
+    assert warnings()[0].startswith("an evaluation failed, and training goes on: KeyError")
+
+
+def test_what_the_loops_evaluation_changes_at_a_stop_is_saved(jobs):
+    def script(rec, work, save):
+        while not rec.due.stop:
+            if rec.status().step == 2:
+                rec.request_stop()
+            rec.step()
+            answer_evaluation(rec, work)
+
+    assert jobs(script, total_steps=7, eval_every="3 steps") == [3, 6]
+
+
+@pytest.mark.parametrize("eval_every", ["3 steps", "1 epoch"])
+def test_step_returns_an_evaluation_once_even_if_it_is_not_wrapped(recorder, eval_every):
+    with recorder(total_epochs=3, eval_every=eval_every) as rec:
+        batches = (batch for _ in rec.epochs() for batch in rec.batches(range(3)))
+        assert [rec.status().step for _ in batches if rec.step().evaluate] == [3, 6, 9]
+
+
+def test_a_rerun_that_never_looks_for_its_last_evaluation_is_told(jobs, warnings):
+    def script(rec, work, save):
+        for _ in rec.batches(range(2)):
+            if rec.status().step == 1:
+                signal.raise_signal(signal.SIGTERM)
+            rec.step()
+
+    jobs(script, total_steps=2, eval_every="2 steps")
+    assert warnings()[0].startswith("nothing was evaluated")
+
+
+def test_one_save_that_hung_does_not_keep_later_jobs_from_stepping(recorder, train, action):
+    with recorder(save=action(1200)) as first:
+        train(first, 1)
+    with recorder(save=action(5), time_limit="30m") as rec:
+        rec.load_state_dict(first.state_dict())
+        train(rec, 1800)
+    assert rec.status().stop_reason == "time_limit"
+    assert rec.status().step > 500
+
+
+def test_a_recorder_inside_an_evaluation_lets_the_cut_pass(recorder, train, action):
+    def evaluate(step):
+        with recorder(signals="off"):
+            for _ in rec.batches(range(3)):
+                signal.raise_signal(signal.SIGTERM)
+        finished.append(step)
+
+    finished = []
+    with recorder(save=action(), evaluate=evaluate, eval_every="1 steps") as rec:
+        train(rec, 2)
+    assert (finished, rec.exit_code) == ([], 75)

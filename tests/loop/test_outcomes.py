@@ -134,7 +134,7 @@ def test_only_a_requested_evaluation_may_fail_without_ending_the_run(recorder, t
     with pytest.raises(ZeroDivisionError), rec:
         train(rec, 9)
     assert rec.status().step == 5
-    assert warnings()[0].startswith("a requested evaluation failed, and training goes on")
+    assert warnings()[0].startswith("an evaluation failed, and training goes on")
 
 
 @pytest.mark.parametrize("cause", ["request", "timer"])

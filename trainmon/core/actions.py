@@ -43,7 +43,7 @@ class RunExtensions:
 
 @dataclass(frozen=True)
 class Evaluate:
-    optional: bool  # it was only requested, so its failure must not end the run
+    optional: bool  # the script does not expect it here, so its failure must not end the run
     is_last_chance: bool  # if it is cut short, it can only be done at a later step
 
 

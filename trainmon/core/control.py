@@ -13,7 +13,7 @@ Invariants, which tests/core/test_control.py checks for one rank and for many:
 
 import math
 from collections.abc import Iterator, Mapping, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from trainmon.core import actions, events
@@ -74,6 +74,7 @@ class _Offer:
     boundary: Boundary
     step: int
     requests: list[str]
+    is_seen: bool = False  # `step()` has returned it
 
 
 class Control:
@@ -143,11 +144,13 @@ class Control:
             yield from self._save_if_due(boundary, can_stop)
         if stops := self._take(self._stops_due(can_stop)):
             yield from self._stop(boundary, stops)
-        if self._ends_with_save and (stops or boundary in ("between", "exit")):
+        # A loop that resumes complete may learn so only from a step, which is then one too many.
+        overshot = self._steps.count == 1 and self._position.step - 1 == self._position.total_steps
+        if self._ends_with_save and (stops or boundary in ("between", "exit")) and not overshot:
             yield from self._save_last(boundary)
         if boundary == "exit":
             yield from self._wait_for_save()
-            self._withdraw_offers()
+            self._withdraw_offers(is_for_good=self.stop_reason == "completed")
 
     def _scheduled(self, boundary: Boundary) -> Intents:
         """What the intervals in steps and epochs ask for. It is the same on every rank."""
@@ -230,15 +233,26 @@ class Control:
             error = "skipped, as the run is saving and stopping"
             self._requests.finish(self._take_requests("evaluate"), error=error)
         elif "evaluate" in self._callbacks:
-            yield actions.Evaluate(intents == {"evaluate:request"}, is_last_chance)
+            # One that a loop without passes owes runs on entering, when not all may be set up.
+            is_early = boundary == "between" and not (
+                self._position.epoch or self._position.batches
+            )
+            yield actions.Evaluate(is_early or intents == {"evaluate:request"}, is_last_chance)
             yield Meet(PROMPT)  # such as the stop that early stopping has just asked for
-            self._give_up_if_no_job_is_long_enough()
+            yield from self._give_up_if_no_job_is_long_enough()
         else:
             self._offer("evaluate", boundary)
 
-    def _give_up_if_no_job_is_long_enough(self) -> None:
-        """The deadline has cut an evaluation that this job began with. So would the next job's."""
-        if self.evaluations.was_cut and "stop:time_limit" in self._due and not self._steps.count:
+    def _give_up_if_no_job_is_long_enough(self) -> Iterator[Action]:
+        """For a cut evaluation that this job began with, and has spent most of its time on.
+
+        The cut need not be the deadline's: a scheduler may send its signal well before that.
+        """
+        if not self.evaluations.was_cut or self._steps.count:
+            return
+        deadline = self._schedule.deadline
+        yield Meet(frozenset(), deadline.limit_seconds / 2 if deadline else 0.0)
+        if self._take({"short_of_time"}):
             self.evaluations.mark_done(of_kind(self._due, "evaluate"))
             self._drop_evaluation("", "giving up an evaluation that outlasts a whole job")
 
@@ -277,15 +291,13 @@ class Control:
     def _meet_at_exit(self) -> Iterator[Action]:
         if self.evaluations.was_cut:
             yield Meet(PROMPT)
-            self._give_up_if_no_job_is_long_enough()
+            yield from self._give_up_if_no_job_is_long_enough()
         elif not self._ends_with_save:
             yield Meet(PROMPT - {"stop:time_limit"})  # a loop that is done needs no more time
         if self.evaluations.was_cut:
             self._position.reopen_body()
         elif self._position.stage == "drained":  # the loop has left at the end of an epoch's body
             self._bodies_done = self._position.stored_epoch
-        if (offer := self._offers.get("evaluate")) and self.stop_reason == "requested":
-            self._offers["evaluate"] = replace(offer, boundary="exit")  # unanswered, and so owed
         if self.stop_reason is None:
             self._due |= {"stop:left"}
 
@@ -350,15 +362,17 @@ class Control:
     # Offers.
 
     def _offer(self, kind: Kind, boundary: Boundary) -> None:
-        self._offers[kind] = _Offer(boundary, self._position.step, self._take_requests(kind))
+        is_seen = boundary == "step" or (kind in self._offers and self._offers[kind].is_seen)
+        requests = self._take_requests(kind)
+        self._offers[kind] = _Offer(boundary, self._position.step, requests, is_seen)
         self._timers.restart(kind, self._now)
         if kind == "save":
             self.saves.retry_at = math.inf
 
-    def _withdraw_offers(self) -> None:
+    def _withdraw_offers(self, *, is_for_good: bool = False) -> None:
         """The loop has gone on. An offer made away from a step stands, as it may be unseen."""
         self._offers.pop("log", None)
-        if (offer := self._offers.get("evaluate")) and offer.boundary == "step":
+        if (offer := self._offers.get("evaluate")) and (offer.is_seen or is_for_good):
             self._drop_evaluation(_NOT_EVALUATED, _NOT_EVALUATED)
         if not (offer := self._offers.get("save")):
             return
@@ -565,8 +579,11 @@ class Control:
         """Whether the loop has an offer in its hands. It may answer `Due.save` first."""
         if (offer := self._offers.get("evaluate")) is None:
             return False
-        if "save" in self._callbacks:
-            return offer.boundary in ("step", "pass_end")
+        if "save" in self._callbacks:  # a run that is to go on saves again once it has evaluated
+            return offer.boundary in ("step", "pass_end") and self.stop_reason in (
+                None,
+                "completed",
+            )
         if offer.boundary == "step":  # it may look for an epoch's only behind its `break`
             return "evaluate:epoch" not in self._due or self.stop_reason == "completed"
         return offer.boundary == "pass_end" or self.stop_reason is not None

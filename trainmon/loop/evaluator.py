@@ -58,9 +58,7 @@ class Evaluator:
         except Exception as error:
             if not optional or isinstance(error, RanksLostError):
                 raise
-            self._run.warn(
-                f"a requested evaluation failed, and training goes on: {cause_of(error)}"
-            )
+            self._run.warn(f"an evaluation failed, and training goes on: {cause_of(error)}")
 
     @contextmanager
     def evaluating(self, intents: Intents = frozenset(), *, may_cut: bool) -> Iterator[None]:

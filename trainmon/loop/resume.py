@@ -60,6 +60,9 @@ def load(
             state.place.step, None, state.history.timestamp_seconds
         )
         control.record_resumed(checkpoint, state.extras.owed)
-        if state.save_seconds is not None:
-            control.measure_save(state.save_seconds, state.save_blocked_seconds or 0.0)
-            run.learn_pause("save", state.save_seconds)
+        if (seconds := state.save_seconds) is not None:
+            run.learn_pause("save", seconds)
+            # Room for two such saves would leave no job time for a step, ever again.
+            if (deadline := run.schedule.deadline) and 2 * seconds >= deadline.limit_seconds:
+                seconds = deadline.limit_seconds / 3
+            control.measure_save(seconds, state.save_blocked_seconds or 0.0)
