@@ -139,6 +139,7 @@ class Rank:
     def cross(self, boundary, intents=frozenset()):
         control, crossing = self.control, Crossing(boundary, self.position.step, bool(self.write))
         self.crossings.append(crossing)
+        self.ring()  # as each change to `Control` does
         for action in control.on(boundary, frozenset(intents), self.now):
             if not isinstance(action, actions.RunExtensions):
                 crossing.actions.append(type(action).__name__)
