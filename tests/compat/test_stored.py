@@ -5,7 +5,9 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -171,7 +173,11 @@ def test_a_command_that_the_first_release_leaves_in_the_run_directory_is_obeyed(
 )
 def test_a_frameworks_checkpoint_resumes(stored, tmp_path, train, checkpoint):
     _, undisturbed = train(tmp_path / "undisturbed")
-    status, weights = train(tmp_path / "resumed", checkpoint=stored / checkpoint)
+    # The Trainer pickled its random state under NumPy 2, whose name for this NumPy 1 lacks.
+    rebuild = np.zeros(0).__reduce__()[0], "numpy._core.multiarray._reconstruct"
+    is_trainer = train is frameworks.train_with_transformers
+    with torch.serialization.safe_globals([rebuild]) if is_trainer else nullcontext():
+        status, weights = train(tmp_path / "resumed", checkpoint=stored / checkpoint)
 
     assert weights == pytest.approx(undisturbed, rel=1e-5)  # begun by another build of torch
     assert (status.stop_reason, warnings(status)) == ("completed", [])

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import psutil
+import torch
 import torch.distributed as dist
 
 from tests.integrations import lightning_support as pl
@@ -76,7 +77,7 @@ def counts(make_job, folder):
 def stream_that_runs_out(make_job, folder):
     if make_job is trainer_job:  # rank 0 reads for both
         return make_job(
-            folder, {}, data=hf.Stream(iter(hf.examples(14))), accumulation=2, max_steps=50
+            folder, {}, data=hf.Stream(iter(hf.examples(16))), accumulation=2, max_steps=50
         )
     data = pl.Stream(iter(pl.rows(10 if RANK == 0 else 7)))
     return make_job(folder, {}, data=data, accumulation=2, max_steps=50)
@@ -128,6 +129,10 @@ def play(scenario, make_job, folder):
 def main(folder):
     gc.freeze()
     dist.init_process_group("gloo")
+    # On several CPU ranks, transformers 5.3 loads the optimizer to a device that torch refuses.
+    torch.serialization.register_package(
+        11, lambda storage: None, lambda storage, device: storage if device == "cpu:0" else None
+    )
     shared = [
         skewed_timers,
         signal_to_one_rank_with_workers,

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from importlib.metadata import version
 
 import pytest
 
@@ -147,13 +148,17 @@ def test_early_stopping_saves_the_last_weights_before_the_best_are_loaded(hf, tm
     assert (status.step, status.stop_reason, warnings(status)) == (4, "completed", [])
 
 
+# transformers 5.3 notes no best checkpoint under this strategy, and does not evaluate at step 7.
+ONLY_THE_BEST = {"own_evaluations": 4, "save_strategy": "best", "max_steps": 7}
+
+
 @pytest.mark.parametrize(
     "args",
     [
         {"own_evaluations": "epoch", "own_saves": "epoch", "epochs": 2},
         {"own_evaluations": "epoch", "own_saves": "epoch", "max_steps": 14, "eval_on_start": True},
         {"own_evaluations": 4, "own_saves": 4, "max_steps": 8, "save_total_limit": 1},
-        {"own_evaluations": 4, "save_strategy": "best", "max_steps": 7},
+        *([] if version("transformers").startswith("5.3.") else [ONLY_THE_BEST]),
     ],
     ids=str,
 )
