@@ -165,6 +165,7 @@ class Recorder:
                 latest[name] = value
             else:
                 self._run.scalars.put(name, value)
+        # Larger counts are checked in convert(): Python compares small integers faster.
         if samples is not None and (type(samples) is not int or not 0 <= samples < 10**9):
             samples = self._run.sample_counts.convert(samples)
         if tokens is not None and (type(tokens) is not int or not 0 <= tokens < 10**9):

@@ -580,10 +580,8 @@ class Control:
         if (offer := self._offers.get("evaluate")) is None:
             return False
         if "save" in self._callbacks:  # a run that is to go on saves again once it has evaluated
-            return offer.boundary in ("step", "pass_end") and self.stop_reason in (
-                None,
-                "completed",
-            )
+            is_unfinished = self.stop_reason not in (None, "completed")
+            return offer.boundary in ("step", "pass_end") and not is_unfinished
         if offer.boundary == "step":  # it may look for an epoch's only behind its `break`
             return "evaluate:epoch" not in self._due or self.stop_reason == "completed"
         return offer.boundary == "pass_end" or self.stop_reason is not None

@@ -41,26 +41,21 @@ def modes_kept() -> Iterator[None]:
     if not (torch := sys.modules.get("torch")):
         yield
         return
-    modes: dict[int, tuple[Any, bool]] = {}
-    created: set[int] = set()  # such as a scoring network, which must keep the mode that it gets
+    restore, seen = ExitStack(), set[int]()
 
     def hook(name: str, plain: Any) -> Any:
         def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if name != "train":
-                created.add(id(module))
-            elif id(module) not in created:
-                modes.setdefault(id(module), (module, module.training))
+            # One that is made here, such as a scoring network, keeps the mode that it gets.
+            if name == "train" and id(module) not in seen:
+                restore.callback(setattr, module, "training", module.training)
+            seen.add(id(module))
             return plain(module, *args, **kwargs)
 
         return method
 
-    with ExitStack() as restore, torch.set_grad_enabled(torch.is_grad_enabled()):
+    with restore, torch.set_grad_enabled(torch.is_grad_enabled()):
         for name in ("train", "__init__", "__setstate__"):
             plain = getattr(torch.nn.Module, name)
             restore.callback(setattr, torch.nn.Module, name, plain)
             setattr(torch.nn.Module, name, hook(name, plain))
-        try:
-            yield
-        finally:
-            for module, mode in modes.values():
-                module.training = mode
+        yield
