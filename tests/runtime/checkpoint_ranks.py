@@ -7,6 +7,7 @@ import time
 from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -51,6 +52,9 @@ def failing_on(culprit, background=False):
 
 
 attempt("together", write_own_file)
+attempt("scored", write_own_file, scalars={"rank": rank})
+with mock.patch.object(Path, "rename", side_effect=OSError("not supported")):
+    attempt("without rename", write_own_file)
 attempt("fails on 0", failing_on(0))
 attempt("fails on 1", failing_on(1))
 attempt("fails in the background", failing_on(1, background=True))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import eventually, free_port
-from trainmon.runtime.checkpoints import Checkpoints
+from trainmon.runtime.checkpoints import Checkpoints, folder_of
 from trainmon.runtime.distributed.writers import ManyWriters
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("checkpoints on ranks")]
@@ -30,7 +30,7 @@ def outcomes(root, name):
     return [json.loads((root / f"rank-{rank}.json").read_text()).get(name) for rank in (0, 1)]
 
 
-@pytest.mark.parametrize("name", ["together", "after forgetting"])
+@pytest.mark.parametrize("name", ["together", "after forgetting", "without rename"])
 def test_it_is_published_once_and_only_with_the_slow_ranks_part(root, name):
     assert outcomes(root, name) == [BOTH_PARTS, BOTH_PARTS]
     assert [path.name for path in (root / name).iterdir()] == ["step-00000001"]
@@ -44,6 +44,10 @@ def test_a_failure_on_one_rank_is_raised_on_all(root, name, culprit):
     assert errors[culprit] == "OSError: disk on fire"
     assert f"failed on rank {culprit}: OSError('disk on fire')" in errors[1 - culprit]
     assert Checkpoints(root / name).latest() is None
+
+
+def test_the_marker_has_rank_0s_scalars(root):
+    assert folder_of(root / "scored").latest().scalars == {"rank": 0}
 
 
 def test_a_folder_that_the_ranks_do_not_share_is_named(root):

@@ -52,7 +52,8 @@ def claimed(folder: Path) -> Iterator[None]:
 def confirm(folder: Path) -> None:
     """Raises if this process claimed `folder`, and another run has since taken it for dead."""
     for claim in list(_ours.values()):
-        if claim.is_held and _is_same(claim.folder, folder):
+        is_holder = claim.is_held and claim.owner.pid == os.getpid()
+        if is_holder and _is_same(claim.folder, folder):
             claim.confirm()
 
 
@@ -63,6 +64,7 @@ class _Claim:
         self.owner = Owner.this_process(os.path.realpath(folder), variable("SLURM_JOB_ID"))
         self.path = folder / f"{_PREFIX}{self.owner.process_id}"
         self._beats = 0
+        self._successor: str | None = None
         self._writing = threading.Lock()  # the heartbeat and a save may both restore the claim
 
     def acquire(self) -> None:
@@ -76,16 +78,17 @@ class _Claim:
             time.sleep(secrets.randbelow(100) / 100 * _POLL_SECONDS)
 
     def confirm(self) -> None:
-        if self.path.exists():
-            return
         with self._writing:
-            if others := self._others():
-                raise RuntimeError(
-                    f"{_describe(_read_owner(others[0]))} has taken over {self.folder}, because "
-                    "this run showed no sign of life for a while. This run saves there no more"
-                )
-            if self.is_held and not self.path.exists():  # someone emptied the folder
-                self._write()
+            if self.is_held and not self._successor and not self.path.exists():
+                if others := self._others():
+                    self._successor = _describe(_read_owner(others[0]))
+                else:  # someone emptied the folder
+                    self._write()
+        if self._successor:
+            raise RuntimeError(
+                f"{self._successor} has taken over {self.folder}, because this run showed no sign "
+                "of life for a while. This run saves there no more"
+            )
 
     def beat(self) -> None:
         with suppress(FileNotFoundError):  # someone deleted the folder, and a save remakes it
@@ -105,7 +108,7 @@ class _Claim:
         for path in self._others():
             beats, deadline = _beats_of(path), time.monotonic() + SILENCE_SECONDS
             is_announced = False
-            while path.exists():
+            while path in self._others():
                 owner = _read_owner(path)
                 is_alive = self._is_alive(owner, path) if owner else None
                 if is_alive or _beats_of(path) - beats:

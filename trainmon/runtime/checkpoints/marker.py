@@ -11,6 +11,7 @@ from typing import Any
 
 from trainmon.runtime.checkpoints.disk import MARKER, flush, partial_tag
 from trainmon.runtime.checkpoints.goal import Goal
+from trainmon.runtime.terminal.text import printable
 
 logger = logging.getLogger("trainmon")
 
@@ -46,7 +47,7 @@ def read_entry(path: Path) -> Entry | None:
         return None
     except (ValueError, KeyError, TypeError, OverflowError):
         if not partial_tag(path).exists():  # or else the marker is just unfinished
-            logger.warning("ignoring %s, because its %s is damaged", path, MARKER)
+            logger.warning("ignoring %s, because its %s is damaged", printable(str(path)), MARKER)
         return None
 
 
