@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 from pydantic.fields import FieldInfo
 
-from trainmon.cli import views
+from trainmon.cli import listing, views
 from trainmon.cli.browser import open_page
 from trainmon.cli.delivery import deliver
 from trainmon.cli.demo import demo
@@ -50,6 +50,7 @@ def create_app() -> typer.Typer:
     app.command("open")(open_in_browser)
     for function in (status, watch, stacks, demo):
         app.command()(function)
+    app.command("checkpoints")(list_checkpoints)
     for name, command in COMMANDS.items():
         _add_from_table(app, name, command)
     return app
@@ -108,6 +109,38 @@ def open_in_browser(run: RunName = None, as_json: AsJson = False) -> None:
     _answer(as_json, {"url": page}, f"opened {page}")
 
 
+def list_checkpoints(
+    context: typer.Context,
+    folder: Annotated[
+        str | None, typer.Argument(metavar="FOLDER", help="A checkpoint folder.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the checkpoints in a folder, oldest first."""
+    if folder is None or not folder.strip():
+        context.fail("name the folder to list. To make a run save, use `trainmon checkpoint`")
+    path = listing.find_folder(folder)
+    rows = listing.read_rows(path)
+    if as_json:
+        print(json.dumps([row.to_json() for row in rows]))
+    elif rows:
+        views.show(views.checkpoint_table(rows))
+        paths = [f"latest: {row.entry.path}" for row in rows if row.is_latest]
+        paths += [f"best by {row.best_by}: {row.entry.path}" for row in rows if row.best_by]
+        print("", *map(printable, paths), sep="\n")
+    else:
+        print(printable(listing.explain_empty(path, folder)))
+
+
+def _find_run_for(command: str, run: str | None) -> FoundRun:
+    try:
+        return find_run(run)
+    except CommandError as error:
+        if command == "checkpoint" and run and (hint := listing.hint_at_listing(run)):
+            raise CommandError(f"{error}. {hint}") from None
+        raise
+
+
 def _add_from_table(app: typer.Typer, name: str, command: Command) -> None:
     def send(
         run: RunName = None,
@@ -124,7 +157,7 @@ def _add_from_table(app: typer.Typer, name: str, command: Command) -> None:
             return
         seconds = _read_timeout(timeout) if wait else 0
         parameters = _read_options(command, given)
-        request = deliver(find_run(run), name, parameters, seconds)
+        request = deliver(_find_run_for(name, run), name, parameters, seconds)
         changes = join(*(f"{key} is {value}" for key, value in parameters.items()))
         _report(request, command.done or changes, wait, as_json)
 

@@ -2,9 +2,11 @@
 
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from rich.console import Console, Group, RenderableType
+from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
@@ -14,7 +16,11 @@ from trainmon.core.status import Status
 from trainmon.runtime.terminal import text
 from trainmon.runtime.terminal.bar import gauge
 
+if TYPE_CHECKING:  # `trainmon status` starts sooner without it
+    from trainmon.cli.listing import Row
+
 _GAUGE_COLUMNS = 30
+_SCORES_IN_A_ROW = 4
 _PIPE_COLUMNS = 2000
 _COLOURS = {"done": "blue", "run me again": "yellow", "failed": "red"}
 
@@ -57,6 +63,24 @@ def run_table(observations: list[Observation]) -> Table:
             _plain(text.eta(status) if seen.state == "live" else None),
             _plain(status.host),
             _plain(_ago(status.timestamp_seconds)),
+        )
+    return table
+
+
+def checkpoint_table(rows: "list[Row]") -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for heading in ("STEP", "SAVED", "SIZE", "", "SCORES"):
+        is_number = heading in ("STEP", "SIZE")
+        table.add_column(heading, justify="right" if is_number else "left", overflow="fold")
+    first = next((row.best_by.name for row in rows if row.best_by), None)
+    for row in rows:
+        marks = "latest" if row.is_latest else None, "best" if row.best_by else None
+        table.add_row(
+            _plain(str(row.entry.step)),
+            _plain(_local_time(row.entry.timestamp_seconds)),
+            _plain(decimal(row.size_bytes)),
+            _plain(text.join(*marks), "green"),
+            _plain(_scores(row.entry.scalars, first)),
         )
     return table
 
@@ -140,6 +164,20 @@ def _ranks(status: Status) -> str | None:
     slowest = status.ranks.slowest
     lag = format_duration(slowest.lag_seconds)
     return f"{status.world_size}, slowest is {slowest.rank} on {slowest.host}, {lag} a step behind"
+
+
+def _scores(scalars: Mapping[str, float], first: str | None) -> str:
+    names = sorted(scalars, key=lambda name: name != first)
+    shown = [f"{name} {scalars[name]:.5g}" for name in names[:_SCORES_IN_A_ROW]]
+    more = len(names) - len(shown)
+    return text.join(*shown, f"{more} more" if more else None)
+
+
+def _local_time(timestamp_seconds: float) -> str | None:
+    try:
+        return time.strftime("%Y-%m-%d %H:%M", time.localtime(timestamp_seconds))
+    except (OverflowError, OSError, ValueError):
+        return None
 
 
 def _ago(timestamp_seconds: float | None) -> str | None:
