@@ -1,5 +1,6 @@
 """What a training loop calls."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,13 +17,14 @@ from trainmon.loop import resume
 from trainmon.loop.dispatcher import Dispatcher
 from trainmon.loop.evaluator import CutShort, Evaluator
 from trainmon.loop.extensions import Log, watch_device
-from trainmon.loop.plain import PlainLoop
+from trainmon.loop.plain import PlainLoop, Skip, read_skip
 from trainmon.loop.run import Run
 from trainmon.loop.saver import Saver, Saving
 from trainmon.loop.services import Services
 from trainmon.loop.settings import check_callbacks, read_settings
 from trainmon.loop.snapshot import snapshot
 from trainmon.runtime import process
+from trainmon.runtime.checkpoints import Checkpoints, folder_of
 from trainmon.runtime.compiler import hide_from_compiler
 
 T = TypeVar("T")
@@ -34,7 +36,9 @@ class Recorder:
     Args:
         name: The run's name. By default, the script's.
         total_steps, total_epochs: The plan. The first one reached ends the run.
-        save: `save(step)` writes a checkpoint, and returns its path, nothing, or a future.
+        state: Names for the model, the optimizer and all else that a resume needs.
+        checkpoints: The folder, or the `Checkpoints`, that `state` is saved to and resumed from.
+        save: Without `state`, `save(step)` writes a checkpoint, and may return a path or future.
         evaluate: `evaluate(step)` may return a mapping of scalars.
         log: `log(status)`. By default, one line on the `trainmon` logger.
         save_every, eval_every, log_every: Like "15m", "500 steps" or ["15m", "1 epoch"].
@@ -56,6 +60,8 @@ class Recorder:
         *,
         total_steps: int | None = None,
         total_epochs: int | None = None,
+        state: Mapping[str, Any] | None = None,
+        checkpoints: "str | os.PathLike[str] | Checkpoints | None" = None,
         save: Callable[[int], object] | None = None,
         evaluate: Callable[[int], object] | None = None,
         log: Callable[[Status], object] | None = None,
@@ -73,6 +79,7 @@ class Recorder:
         **settings: Any,
     ) -> None:
         check_callbacks(save=save, evaluate=evaluate, log=log)
+        _check_saving(state, checkpoints, save)
         checked = read_settings(
             name=name,
             total_steps=total_steps,
@@ -90,22 +97,28 @@ class Recorder:
             **settings,
         )
         age = process.claim_age_seconds()
-        given: dict[Kind, object] = {"save": save, "evaluate": evaluate, "log": log}
+        given: dict[Kind, object] = {"save": state or save, "evaluate": evaluate, "log": log}
         callbacks = {kind for kind, callback in given.items() if callback is not None}
         self._run = run = Run(checked, callbacks, clock or time.monotonic, 0.0 if clock else age)
         self._at_hand = run.for_the_fast_path()
         evaluator = Evaluator(run, evaluate, self._loop_type.scripted_evaluations)
         extensions = watch_device, Log(log)
         self._dispatcher = Dispatcher(run, Saver(run, save), evaluator, extensions)
-        self._loop = self._loop_type(run, self._dispatcher)
+        if state is None or checkpoints is None:
+            self._loop = self._loop_type(run, self._dispatcher)
+        else:
+            from trainmon.resuming.loop import ResumingLoop  # it imports torch
+
+            self._loop = ResumingLoop(run, self._dispatcher, state, folder_of(checkpoints))
         self._services = Services(run)
 
     def __enter__(self) -> "Recorder":
         if self._run.entered or self._run.final_status:
             raise RuntimeError("a Recorder is entered once: make a new one for each run")
-        hide_from_compiler(Recorder, PlainLoop, Saver, Evaluator)
+        hide_from_compiler(Recorder, type(self._loop), Saver, Evaluator)
         try:
             self._services.start()
+            self._loop.open()
             self._run.begin()
             self._loop.start(weights_are_loaded=True)
         except BaseException as error:
@@ -135,7 +148,10 @@ class Recorder:
             raise
         finally:
             self._dispatcher.release()
-            self._services.stop(linger=linger)
+            try:
+                self._loop.close()
+            finally:
+                self._services.stop(linger=linger)
         return was_cut
 
     def epochs(self) -> Iterator[int]:
@@ -143,16 +159,24 @@ class Recorder:
         self._loop.check_may_begin("epochs()")
         return self._loop.epochs()
 
-    def batches(self, iterable: Iterable[T], *, skip: bool = True) -> Iterator[T]:
+    def steps(self) -> Iterator[int]:
+        """For a loop without a loader: yields the steps done, until the plan is met or a stop."""
+        self._loop.check_may_begin("steps()")
+        if self._run.position.total_steps is None and self._run.position.total_epochs:
+            raise ValueError("steps() counts no epochs: give total_steps, or use epochs()")
+        return self._loop.steps()
+
+    def batches(self, iterable: Iterable[T], *, skip: Skip = True) -> Iterator[T]:
         """One pass over the data, which ends early once the run is over.
 
         After a resume it skips the batches that were done, unless `skip` is false or the loader
-        has a state of its own. Inside an evaluation it counts nothing.
+        has a state of its own. With "indices" it does so without loading them. Inside an evaluation
+        it counts nothing.
         """
         if self._dispatcher.evaluator.current:
             return self._dispatcher.evaluator.batches(iterable)
         self._loop.check_may_begin("batches()")
-        return self._loop.batches(iterable, skip=skip)
+        return self._loop.batches(iterable, skip=read_skip(skip, iterable))
 
     def step(self, /, *, samples: Any = None, tokens: Any = None, **scalars: Any) -> Due:
         """Call it once per optimizer step, after the scheduler: a save may happen inside it."""
@@ -183,18 +207,17 @@ class Recorder:
 
     def record(self, /, **scalars: Any) -> None:
         """Notes scalars outside a step. Any string is a name: `record(**{"val/loss": x})`."""
-        for name, value in scalars.items():
-            self._run.scalars.put(name, value)
+        self._loop.record(scalars)
 
     def saving(self) -> AbstractContextManager[Saving]:
         """Wraps a save that the loop does itself. Set `path` or `future` on what it yields."""
         self._run.check_live("saving()")
-        return self._dispatcher.saver.saving()
+        return self._loop.own_save()
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Wraps an evaluation that the loop does itself."""
         self._run.check_live("evaluating()")
-        return self._dispatcher.evaluator.evaluating(may_cut="save" in self._run.callbacks)
+        return self._loop.own_evaluation()
 
     def request_checkpoint(self) -> None:
         """Asks for a save at the next step. Like the other requests, it is safe from any thread."""
@@ -239,3 +262,15 @@ class Recorder:
     def exit_code(self) -> int:
         """75 ("run me again") after a time limit or a signal, 1 after an error or stall, else 0."""
         return exit_code(self._run.control.reason_on_leaving())
+
+
+def _check_saving(state: object, checkpoints: object, save: object) -> None:
+    if state is not None and save is not None:
+        raise TypeError("give `state` or `save`, not both: with `state`, trainmon saves by itself")
+    if state is not None and checkpoints is None:
+        raise TypeError("`state` needs a folder to be saved to, such as checkpoints='out'")
+    if state is None and checkpoints is not None:
+        raise TypeError(
+            "`checkpoints` needs `state`, such as {'model': model}. A `save` callback writes to a "
+            "folder by itself, with Checkpoints.save"
+        )

@@ -20,6 +20,7 @@ from trainmon.core import actions, events
 from trainmon.core.actions import NOTHING_DUE, Action, Due, Meet
 from trainmon.core.evaluations import Evaluation, Evaluations
 from trainmon.core.intents import (
+    ANEW,
     MERGING,
     PLANNED,
     PROMPT,
@@ -46,6 +47,7 @@ Boundary = Literal[
     "between",  # no batch is in the loop's hands, as before the first of a resumed run
     "substep",  # a framework has already taken a later step, which is counted next
     "step",
+    "tail_end",  # the loop has run its code after `step()`, and asks for more
     "pass_end",  # the data has ended, and the rest of the epoch's body is to come
     "epoch_end",
     "body_end",  # an epoch's end, where the loop is known to have nothing left to do for it
@@ -54,7 +56,7 @@ Boundary = Literal[
 
 # A loop that saves by itself is sure to look at `Due` only after a step. At an epoch's end, a
 # signal or a request therefore waits for the next one.
-_SAVE_IS_SEEN = ("step", "between", "exit")
+_SAVE_IS_SEEN = ("step", "tail_end", "between", "exit")
 
 IGNORED_SIGNAL_SECONDS = 10.0
 _NOT_SAVED = (
@@ -108,6 +110,7 @@ class Control:
         self._offers: dict[Kind, _Offer] = {}
         self._logged_step: int | None = None
         self._bodies_done = 0
+        self._defers = False
         self._signal_answered_at = math.inf
 
     # Deciding.
@@ -115,6 +118,8 @@ class Control:
     def on(self, boundary: Boundary, intents: Intents, now: float) -> Iterator[Action]:
         """The actions for this boundary. Record the outcome of each before taking the next."""
         self._now = now
+        # A stop waits for the iteration's end only until the next step.
+        defers = self._defers and boundary == "step" and not of_kind(self._due, "stop")
         if boundary in ("step", "substep"):
             self._withdraw_offers()
             yield from self._object_to_ignored_stop()
@@ -130,23 +135,24 @@ class Control:
         if boundary == "substep":
             return
 
-        can_stop = boundary in _SAVE_IS_SEEN or (
+        can_stop = (boundary in _SAVE_IS_SEEN and not defers) or (
             boundary in ("epoch_end", "body_end") and "save" in self._callbacks
         )
         if boundary == "exit":
             yield from self._meet_at_exit()
         elif boundary == "body_end" and can_stop:
             yield Meet(PROMPT)
-        if boundary != "load":
+        if boundary not in ("load", "tail_end"):
             yield from self._run_extensions(boundary)
             yield from self._evaluate(boundary)
-        if not self._stops_due(can_stop):
+        if not (self._stops_due(can_stop) or defers):
             yield from self._save_if_due(boundary, can_stop)
         if stops := self._take(self._stops_due(can_stop)):
             yield from self._stop(boundary, stops)
         # A loop that resumes complete may learn so only from a step, which is then one too many.
         overshot = self._steps.count == 1 and self._position.step - 1 == self._position.total_steps
-        if self._ends_with_save and (stops or boundary in ("between", "exit")) and not overshot:
+        is_last_save_due = bool(stops) or boundary in ("tail_end", "between", "exit")
+        if self._ends_with_save and is_last_save_due and not (overshot or defers):
             yield from self._save_last(boundary)
         if boundary == "exit":
             yield from self._wait_for_save()
@@ -265,7 +271,7 @@ class Control:
     def _save_if_due(self, boundary: Boundary, can_stop: bool) -> Iterator[Action]:
         if not of_kind(self._due, "save") or self._is_held("save", boundary):
             return
-        if boundary == "exit":
+        if boundary == "exit" or self._due & ANEW:
             yield from self._wait_for_save()
         elif self.saves.under_way:
             return
@@ -443,6 +449,10 @@ class Control:
     def record_ranks(self, world_size: int) -> None:
         self._timers.world_size = world_size
 
+    def defer_to_tail(self, defers: bool) -> None:
+        """Whether the loop changes its state after `step()`, so that a save has to wait."""
+        self._defers = defers
+
     def record_new_pass(self) -> None:
         """Where an epoch has several, the end of the one before was not the epoch's."""
         self.evaluations.done_epochs = None
@@ -553,7 +563,7 @@ class Control:
         self._offers.clear()
         self.saves.last = checkpoint
         self.saves.contents = Contents(checkpoint.step, self._position.epoch, bool(self._owed()))
-        self._events.append(events.Resumed(checkpoint.step))
+        self._events.append(events.Resumed(checkpoint.step, checkpoint.path))
 
     def _owed(self) -> Intents:
         """The evaluations that a resume from this moment would have to run."""
@@ -572,7 +582,7 @@ class Control:
             self._position.step,
             bool(self._owed()),
         )
-        return is_same and contents.epoch >= self._bodies_done
+        return is_same and contents.epoch >= self._bodies_done and not self._due & ANEW
 
     @property
     def _will_evaluate(self) -> bool:

@@ -17,6 +17,23 @@ class Started:
 @dataclass(frozen=True)
 class Resumed:
     step: int
+    path: str | None = None  # known where the recorder has loaded it by itself
+
+
+@dataclass(frozen=True)
+class Damaged:
+    """A resume has passed over this checkpoint for an older one."""
+
+    path: str
+    cause: str
+    kept_at: str
+
+
+@dataclass(frozen=True)
+class FoundComplete:
+    """A resumed run has nothing left to train."""
+
+    step: int
 
 
 @dataclass(frozen=True)
@@ -29,6 +46,14 @@ class Skipping:
 
 
 @dataclass(frozen=True)
+class StillSkipping:
+    done: int
+    batches: int
+    seconds_left: float
+    can_jump: bool
+
+
+@dataclass(frozen=True)
 class Progress:
     """The default log line is due."""
 
@@ -36,6 +61,14 @@ class Progress:
 @dataclass(frozen=True)
 class Saved:
     checkpoint: Checkpoint
+
+
+@dataclass(frozen=True)
+class KeptBest:
+    """A checkpoint for its score alone, from the middle of an iteration."""
+
+    step: int
+    path: str
 
 
 @dataclass(frozen=True)
@@ -92,9 +125,13 @@ class Ended:
 RunEvent = (
     Started
     | Resumed
+    | Damaged
+    | FoundComplete
     | Skipping
+    | StillSkipping
     | Progress
     | Saved
+    | KeptBest
     | SaveFailed
     | Evaluated
     | EvaluationCut

@@ -15,6 +15,7 @@ class Row(NamedTuple):
     urgent: bool = False  # the process is about to be killed, so no evaluation may delay it
     planned: bool = False  # every run of the script has it at this step, so it may change results
     merges: bool = False  # it waits for the same action at the epoch's end, if that is next
+    anew: bool = False  # a checkpoint of this step, whole or under way, does not serve for it
 
 
 # Where several come at one step, the first names the save or the stop. A run that is complete or
@@ -35,6 +36,8 @@ TABLE: dict[Intent, Row] = {
     "save:time": Row("save", "time", merges=True),
     "save:retry": Row("save", "retry", merges=True),
     "save:final": Row("save", "final", merges=True),
+    "save:best": Row("save", "best", anew=True),
+    "save:again": Row("save", "retry", anew=True),  # the state has changed since the step's save
     "stop:completed": Row("stop", "completed"),
     "stop:requested": Row("stop", "requested", prompt=True),
     "stop:unsaved": Row("stop", "requested", prompt=True),
@@ -64,4 +67,5 @@ def label(intents: Intents) -> Any:
 PROMPT = where(lambda row: row.prompt)
 URGENT = where(lambda row: row.urgent)
 PLANNED = where(lambda row: row.planned)
+ANEW = where(lambda row: row.anew)
 MERGING = where(lambda row: row.merges)

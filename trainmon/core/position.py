@@ -26,6 +26,7 @@ class Position:
     epoch: int = 0
     batches: int = 0  # handed to the loop in this epoch, or skipped on a resume
     batches_at_step: int = 0
+    leftover_step: int | None = None  # the last after which an epoch ended amid accumulation
     stage: Stage = "open"
     declared_batches: int | None = None
     observed_batches: int | None = None
@@ -62,6 +63,12 @@ class Position:
         return self.batches == self.batches_at_step
 
     @property
+    def carries_gradients(self) -> bool:
+        """Whether a resume would begin after batches that no step has used yet."""
+        is_left_over = self.stage == "drained" and not self.is_between_steps
+        return is_left_over or self.leftover_step == self.step
+
+    @property
     def stored_epoch(self) -> int:
         return self.epoch + (self.stage == "drained")
 
@@ -82,6 +89,7 @@ class Position:
             self._measured_epochs += 1
             self._measured_steps += self.step - self._anchor_step
         self.epoch += 1
+        self.leftover_step = self.leftover_step if self.is_between_steps else self.step
         self.batches = self.batches_at_step = self._anchor_batches = 0
         self._anchor_step = self.step
         self.stage = "open"

@@ -14,7 +14,7 @@ Phase = Literal["startup", "data", "compute", "evaluate", "save", "other"]
 StopReason = Literal[
     "completed", "data_exhausted", "requested", "time_limit", "signal", "stalled", "error"
 ]
-Trigger = Literal["time", "steps", "epoch", "request", "retry", "final", "manual"]
+Trigger = Literal["time", "steps", "epoch", "request", "retry", "final", "manual", "best"]
 EventKind = Literal["start", "resume", "save", "evaluate", "schedule", "warning", "stall", "stop"]
 
 PHASES: tuple[Phase, ...] = get_args(Phase)

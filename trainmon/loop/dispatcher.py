@@ -65,7 +65,7 @@ class Dispatcher:
             self.saver.finish()
         elif isinstance(error, SystemExit) and error.code in (None, 0, exit_code(reason)):
             run.control.abort("left")
-        else:
+        elif not (isinstance(error, KeyboardInterrupt) and _has_saved_for_interrupt(run)):
             run.control.abort("error", cause_of(error))
         if not isinstance(error, KeyboardInterrupt):
             self.saver.wait_after_error()
@@ -74,7 +74,7 @@ class Dispatcher:
 
     def release(self) -> None:
         """Lets go of the user's callbacks, which hold the model and often the recorder."""
-        self.saver.callback = self.evaluator.callback = None
+        self.saver.callback = self.evaluator.callback = self.evaluator.listener = None
         self.extensions = [e for e in self.extensions if isinstance(e, Stateful)]
 
     def _carry_out(self, action: actions.Action) -> None:
@@ -107,6 +107,10 @@ class Dispatcher:
                     peers.add_up(run.position.step, last=True)
             case actions.Raise(error):
                 raise error
+
+
+def _has_saved_for_interrupt(run: Run) -> bool:
+    return run.signals.is_interrupted and run.control.saves.step == run.position.step
 
 
 def _warn_if_grace_is_short(run: Run) -> None:

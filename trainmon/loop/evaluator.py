@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
 from trainmon.core.events import Evaluated, EvaluationCut, cause_of
 from trainmon.core.intents import URGENT, Intents
@@ -31,6 +31,16 @@ class _InProgress:
     hurried_since: float = math.inf
 
 
+class Listener(Protocol):
+    def generators(self) -> Iterable[Any]:
+        """More of them to put back after an evaluation that the script does not have."""
+
+    def on_evaluation_pass(self, loader: object) -> None: ...
+
+    def on_scores(self, names: Iterable[str]) -> None:
+        """Every rank has finished the callback."""
+
+
 class Evaluator:
     """An evaluation may change the random state only if the script has it without trainmon too.
 
@@ -42,6 +52,7 @@ class Evaluator:
     ) -> None:
         self._run, self.callback, self._scripted = run, callback, scripted
         self.current: _InProgress | None = None
+        self.listener: Listener | None = None
         self._passes = 0, 0  # a step, and how many passes have begun at it
 
     def evaluate(self, *, optional: bool, is_last_chance: bool) -> None:
@@ -59,6 +70,9 @@ class Evaluator:
             if not optional or isinstance(error, RanksLostError):
                 raise
             self._run.warn(f"an evaluation failed, and training goes on: {cause_of(error)}")
+        else:
+            if self.listener:
+                self.listener.on_scores(evaluation.scores)
 
     @contextmanager
     def evaluating(self, intents: Intents = frozenset(), *, may_cut: bool) -> Iterator[None]:
@@ -77,6 +91,8 @@ class Evaluator:
         run, evaluation, step = self._run, self.current, self._run.position.step
         self._passes = step, self._passes[1] + 1 if self._passes[0] == step else 1
         limit = run.peers.batch_limit(str(self._passes), evaluation.quorum or 1)
+        if self.listener:
+            self.listener.on_evaluation_pass(iterable)
         evaluation.undo.enter_context(random_state_kept(iterable))
         began, length = run.clock(), loaders.declared_length(iterable)
         for done, batch in enumerate(iterable):
@@ -114,7 +130,8 @@ class Evaluator:
         with run.controlling() as control:
             intents = control.begin_evaluation(intents)
         is_scripted = not intents or bool(intents & self._scripted)
-        self.current = evaluation = _InProgress(is_scripted, quorum, random_state_kept())
+        undo = random_state_kept(others=self.listener.generators() if self.listener else ())
+        self.current = evaluation = _InProgress(is_scripted, quorum, undo)
         evaluation.undo.enter_context(open_loaders_kept())
         outcome: Evaluated | EvaluationCut | str
         try:

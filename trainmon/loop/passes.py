@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from trainmon.core.actions import Due
 from trainmon.core.control import Boundary
+from trainmon.core.events import FoundComplete
 from trainmon.core.intents import Intents
 from trainmon.core.position import Position
 from trainmon.loop.dispatcher import Dispatcher
@@ -12,7 +13,7 @@ from trainmon.loop.run import Run
 from trainmon.runtime.distributed.peers import world_size
 
 CALL_STEP = "call rec.step() once after each optimizer step"
-_MAX_ACCUMULATION = 10_000
+MAX_ACCUMULATION = 10_000
 
 
 @dataclass
@@ -35,11 +36,7 @@ class PassTracker:
         run, position = self._run, self._run.position
         is_resumed = run.resumed_from is not None and not self.begun and not run.steps_here
         with run.lock:
-            run.fold()
-            if run.timeline.undecided:
-                run.timeline.end_startup(run.clock())
-                run.schedule.restart(run.clock())
-            run.switch(None)
+            self.begin_work()
             old = copy.copy(position)
             is_exact = not is_resumed or position.adapt(declared, batch_size, run.peers.size)
             before = copy.copy(position)
@@ -53,6 +50,15 @@ class PassTracker:
             )
         self.begun += 1
         return Pass(before, is_resumed, declared, 0 if is_resumed else position.batches)
+
+    def begin_work(self) -> None:
+        run = self._run
+        with run.lock:
+            run.fold()
+            if run.timeline.undecided:
+                run.timeline.end_startup(run.clock())
+                run.schedule.restart(run.clock())
+            run.switch(None)
 
     def leave(self) -> None:
         """The loop is no longer inside a pass, whether or not that has reached its end."""
@@ -83,7 +89,7 @@ class PassTracker:
             self._learn(length, None if short else this.declared)
         if not (run.steps_here or this.is_resumed):
             self._stepless_batches += length
-            if self._stepless_batches > _MAX_ACCUMULATION and self.begun > 1:
+            if self._stepless_batches > MAX_ACCUMULATION and self.begun > 1:
                 raise RuntimeError(f"{self._stepless_batches} batches and no step: {CALL_STEP}")
         position.stage = "drained"
         return True
@@ -107,9 +113,15 @@ class PassTracker:
         """Runs what a resumed run still owes, or ends it if it is complete. True if it goes on."""
         run, control = self._run, self._run.control
         may_owe = not run.steps_here and control.stop_reason in (None, "completed")
+        self.announce_if_complete()
         if self.completion() or (may_owe and control.owed().evaluations):
             self._dispatcher.cross("between", self.completion())
         return control.stop_reason is None
+
+    def announce_if_complete(self) -> None:
+        run = self._run
+        if self.completion() and run.resumed_from and not (run.steps_here or self.begun):
+            run.outputs.emit(FoundComplete(run.position.step))
 
     def completion(self) -> Intents:
         is_news = self._run.position.plan_met and not self._run.control.stop_reason

@@ -1,20 +1,24 @@
 """A loop that the user writes with `epochs()`, `batches()` and `step()`, or with some of them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import islice
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from trainmon.core.actions import Due
-from trainmon.core.events import Skipping
+from trainmon.core.events import Skipping, StillSkipping
 from trainmon.core.intents import PLANNED, URGENT
 from trainmon.loop.dispatcher import Dispatcher
-from trainmon.loop.passes import CALL_STEP, Pass, PassTracker
+from trainmon.loop.passes import CALL_STEP, MAX_ACCUMULATION, Pass, PassTracker
 from trainmon.loop.run import Run
+from trainmon.loop.saver import Saving
 from trainmon.runtime import loaders
 
 T = TypeVar("T")
+Skip = bool | Literal["indices"]
 
 _MAX_PASSES_AFTER_THE_END = 2_000_000  # `range(10**6)` is a common way to write "enough epochs"
+_FIRST_SKIP_REPORT_SECONDS, _SKIP_REPORT_SECONDS = 5.0, 30.0
 _NOT_RESTORED = (
     "the loader's state was not restored, so {}. Keep loader.state_dict() in each checkpoint, and "
     "load it with the recorder's"
@@ -35,12 +39,19 @@ class PlainLoop:
         self._may_be_spent = True  # a loader restored at the end of a pass first finishes that
         self._passes_after_the_end = 0
 
+    def open(self) -> None:
+        """On entering, once the ranks have met."""
+
+    def close(self) -> None:
+        """On leaving, however far entering has come."""
+
     def start(self, *, weights_are_loaded: bool) -> None:
         """On entering, and on loading a state inside the `with`."""
         position = self._run.position
         if weights_are_loaded and not (position.epoch or position.batches):
             self._passes.catch_up()  # a loop without passes gives no other chance before its step
         elif intents := self._passes.completion():
+            self._passes.announce_if_complete()
             self._dispatcher.cross("load", intents)
 
     def check_may_begin(self, call: str) -> None:
@@ -72,7 +83,21 @@ class PlainLoop:
         finally:
             self._epoch_ends_with = None
 
-    def batches(self, loader: Iterable[T], *, skip: bool) -> Iterator[T]:
+    def steps(self) -> Iterator[int]:
+        run, position, control = self._run, self._run.position, self._run.control
+        if not self._passes.catch_up():
+            return
+        self._passes.begin_work()
+        stepless = 0
+        while not control.stop_reason:
+            yield (step := position.step)
+            stepless = stepless + 1 if position.step == step else 0
+            if stepless > MAX_ACCUMULATION:
+                raise RuntimeError(f"{stepless} rounds of rec.steps() and no step: {CALL_STEP}")
+            if stepless == 100 and not run.steps_here:
+                run.warn(f"many rounds of rec.steps() and no step yet: {CALL_STEP}", "no step")
+
+    def batches(self, loader: Iterable[T], *, skip: Skip) -> Iterator[T]:
         run, passes = self._run, self._passes
         position, timeline, control, clock = run.position, run.timeline, run.control, run.clock
         if self._epoch_ends_with in ("step", "next pass") and not control.stop_reason:
@@ -130,6 +155,16 @@ class PlainLoop:
         if self._epoch_ends_with == "step" and not self._run.control.stop_reason:
             self._end_epoch()
         return self._run.control.due
+
+    def record(self, scalars: Mapping[str, Any]) -> None:
+        for name, value in scalars.items():
+            self._run.scalars.put(name, value)
+
+    def own_save(self) -> AbstractContextManager[Saving]:
+        return self._dispatcher.saver.saving()
+
+    def own_evaluation(self) -> AbstractContextManager[None]:
+        return self._dispatcher.evaluator.evaluating(may_cut="save" in self._run.callbacks)
 
     def finish(self, *, was_cut: bool) -> None:
         """The orderly end of the `with`. If the data ended short of the plan, that is why."""
@@ -195,15 +230,15 @@ class PlainLoop:
         )
         return None if least > 0 else -least, longest == -least and not any_stream, not any_guess
 
-    def _open(self, loader: Iterable[T], this: Pass, *, skip: bool) -> Iterable[T]:
+    def _open(self, loader: Iterable[T], this: Pass, *, skip: Skip) -> Iterable[T]:
         run, position = self._run, self._run.position
         done = position.batches if this.is_resumed else 0
         if this.is_resumed and this.before.pass_is_over and skip:
             this.shows_length = False
             return ()
         may_be_spent, self._may_be_spent = self._may_be_spent and run.resumed_from, False
-        is_restored = loaders.keeps_own_place(loader)
-        if done and skip and loaders.is_unrestored(loader):
+        is_restored = self._has_own_place(loader)
+        if done and skip and is_restored and loaders.is_unrestored(loader):
             run.warn(_NOT_RESTORED.format("the batches that were done are skipped"))
             is_restored = False
         loaders.set_epoch(loader, position.epoch)
@@ -211,18 +246,31 @@ class PlainLoop:
             this.shows_length = False
             position.distrust_epoch()
         elif done and not is_restored:
-            return self._skip(loader, done)
+            return self._skip(loader, done, may_jump=skip == "indices")
         is_spent = may_be_spent and not done and (is_restored or not skip)
         return loaders.once_more_if_empty(loader) if is_spent else loader
 
-    def _skip(self, loader: Iterable[T], batches: int) -> Iterator[T]:
+    def _has_own_place(self, loader: object) -> bool:
+        return loaders.keeps_own_place(loader)
+
+    def _reshuffles(self, loader: object) -> bool:
+        return loaders.shuffles_afresh(loader)
+
+    def _skip(self, loader: Iterable[T], batches: int, *, may_jump: bool) -> Iterator[T]:
         run, position, is_alone = self._run, self._run.position, self._run.peers.size == 1
-        run.outputs.emit(Skipping(batches, position.epoch, loaders.shuffles_afresh(loader)))
+        run.outputs.emit(Skipping(batches, position.epoch, self._reshuffles(loader)))
+        can_jump, began = loaders.can_jump(loader), run.clock()
+        report_at = began + _FIRST_SKIP_REPORT_SECONDS
         with run.pausing("startup"):
-            source, skipped = iter(loader), 0
-            for _ in islice(source, batches):
+            skipped = min(batches, position.declared_batches or 0) if may_jump and can_jump else 0
+            source = loaders.jump(loader, skipped) if skipped else iter(loader)
+            for _ in islice(source, batches - skipped):
                 skipped += 1
                 run.timeline.marked = now = run.clock()
+                if now >= report_at:
+                    left = (now - began) / skipped * (batches - skipped)
+                    run.outputs.emit(StillSkipping(skipped, batches, left, can_jump))
+                    report_at = now + _SKIP_REPORT_SECONDS
                 if is_alone and run.control.is_urgent(now):
                     run.control.read_timers(now)
                     self._dispatcher.cross("between", run.control.wanted() & URGENT)
@@ -247,3 +295,18 @@ class PlainLoop:
             if not others_have_more:
                 return
         this.short_rank = short - 1
+
+
+def read_skip(skip: object, loader: object) -> Skip:
+    """On the first pass, rather than on the resume that depends on it."""
+    if not isinstance(skip, str):
+        return bool(skip)
+    if skip.strip().lower() != "indices":
+        raise ValueError(f"skip is True, False or 'indices', not {skip!r:.80}")
+    needs_none = isinstance(loader, Sequence) or loaders.keeps_own_place(loader)
+    if not (needs_none or loaders.can_jump(loader)):
+        raise ValueError(
+            "skip='indices' needs a torch DataLoader itself, on a map-style dataset. For a stream, "
+            "use a loader that keeps its own place, such as torchdata's StatefulDataLoader"
+        )
+    return "indices"

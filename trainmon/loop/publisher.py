@@ -61,6 +61,7 @@ class Publisher:
         run = self._run
         with run.lock:
             run_id, resumed_from, entry = run.id, run.resumed_from, run.lifetime()
+            checkpoint = run.control.saves.last
         if resumed_from and resumed_from is not self._journal_read_for:
             try:
                 last_seen = Lifetime.model_validate(folder.read_journal(run_id))
@@ -68,7 +69,8 @@ class Publisher:
                 last_seen = None
             run.past = resumed_from.restarted(last_seen, run.started_timestamp)
             self._journal_read_for = resumed_from
-            logger.info("resuming at step %d, restart %d", run.first_step, run.past.restarts)
+            if not (checkpoint and checkpoint.path):  # or the event has said it, with the path
+                logger.info("resuming at step %d, restart %d", run.first_step, run.past.restarts)
             entry = run.lifetime()
         if entry.step:
             folder.write_journal(run_id, entry.model_dump())

@@ -109,6 +109,12 @@ class Run:
     def entered(self) -> bool:
         return self.thread is not None
 
+    @property
+    def is_between_actions(self) -> bool:
+        """Whether the caller is the loop's own code, outside any evaluation or save."""
+        is_live = threading.get_ident() == self.thread and not self.final_status
+        return is_live and self.timeline.pause in (None, "other")
+
     def for_the_fast_path(
         self,
     ) -> tuple[Callable[[], float], Timeline, Position, Alarm, dict[str, Any], list[Any]]:

@@ -143,7 +143,7 @@ class Services:
     def _requeue(self) -> None:
         run = self._run
         is_wanted = run.settings.requeue and exit_code(run.control.stop_reason) == RUN_ME_AGAIN
-        if not (is_wanted and run.job and run.peers.rank == 0):
+        if run.signals.is_interrupted or not (is_wanted and run.job and run.peers.rank == 0):
             return
         if any(run.control.saves.counts.values()):
             run.job.requeue()

@@ -133,7 +133,7 @@ class Settings(BaseModel, frozen=True):
 def read_settings(**arguments: object) -> Settings:
     """An argument that is None is not given. Raises TypeError or ValueError, naming the cause."""
     for name in arguments.keys() - Settings.model_fields.keys():
-        advice = _advice(name, str, "save", "evaluate", "log", "clock")
+        advice = _advice(name, str, "state", "checkpoints", "save", "evaluate", "log", "clock")
         raise TypeError(f"trainmon has no setting {name!r}{advice}")
     variables = {name: variable(spelt) for spelt, name in _variables().items()}
     given = {name: v.strip() if isinstance(v, str) else v for name, v in arguments.items()}
@@ -194,7 +194,7 @@ def _is_set(setting: tuple[str, object]) -> bool:
 
 def _advice(name: str, spell: Callable[[str], str], *others: str) -> str:
     if re.search("(output|save|checkpoint|ckpt)_(dir|path)|total_limit|top_k|^keep", name):
-        return ": trainmon.Checkpoints(folder, keep=3) keeps a folder of checkpoints"
+        return ": pass checkpoints=trainmon.Checkpoints(folder, keep=3), with state="
     known = [*Settings.model_fields, *others]
     meant = [ours for theirs, ours in _OTHER_NAMES.items() if re.search(theirs, name)]
     for setting in meant or difflib.get_close_matches(name, known, n=1, cutoff=0.7):

@@ -29,6 +29,10 @@ class Watchdog:
         run = self._run
         if not run.steps_here and run.position.batches - run.position.batches_at_step > 1024:
             run.warn(f"many batches and no step yet: {CALL_STEP}", "no step")
+        if run.signals.is_interrupted and run.signals.holds_interrupt:
+            run.warn(
+                "saving at the end of this step. Ctrl-C again quits at once, unsaved", "Ctrl-C"
+            )
         # It takes two looks. After a native call that held the GIL, or a suspended process, this
         # thread may wake just before the loop shows that it is alive.
         stall = run.stall()

@@ -1,27 +1,19 @@
 """Puts back what extra work has changed, so that training goes on as it would have without it."""
 
-import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from trainmon.runtime import randomness
 
-def random_state_kept(loader: object = None) -> ExitStack:
-    """Closing it restores the global generators, and those of a DataLoader."""
+
+def random_state_kept(loader: object = None, others: Iterable[Any] = ()) -> ExitStack:
+    """Closing it restores the global generators, those of a loader, and any others."""
     restore = ExitStack()
-    restore.callback(random.setstate, random.getstate())
-    if numpy := sys.modules.get("numpy"):
-        restore.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
-    if torch := sys.modules.get("torch"):
-        batch_sampler = getattr(loader, "batch_sampler", None)
-        samplers = [getattr(holder, "sampler", None) for holder in (loader, batch_sampler)]
-        owned = [getattr(h, "generator", None) for h in (loader, batch_sampler, *samplers)]
-        for generator in (torch.default_generator, *owned):
-            if isinstance(generator, torch.Generator):
-                restore.callback(generator.set_state, generator.get_state())
-        if torch.cuda.is_initialized():
-            restore.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state())
+    owned = randomness.generators_of(loader)
+    for generator in (*randomness.global_generators().values(), *owned, *others):
+        restore.callback(randomness.set_state, generator, randomness.get_state(generator))
     return restore
 
 

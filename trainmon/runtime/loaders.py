@@ -1,10 +1,14 @@
 """What can be told about a user's loader, without importing torch or reading from it."""
 
 import sys
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_HOLDERS = "base_dataloader", "batch_sampler", "sampler", "dataset"
 
 
 def declared_length(loader: Any) -> int | None:
@@ -55,6 +59,100 @@ def is_unrestored(loader: object) -> bool:
     """Whether it is torchdata's StatefulDataLoader, and has neither been loaded nor begun."""
     loader = getattr(loader, "base_dataloader", loader)
     return all(getattr(loader, name, True) is None for name in ("next_iter_state", "_iterator"))
+
+
+def is_loaded(loader: object) -> bool:
+    """Whether it is torchdata's StatefulDataLoader, with a state that it has yet to take up."""
+    return _waiting_state(loader) is not None
+
+
+def is_amid_workers_pass(loader: Any) -> bool:
+    """Of one that `is_loaded`."""
+    state = _waiting_state(loader)
+    return "_snapshot" in state and not state.get("_iterator_finished")
+
+
+def state_of(loader: Any) -> Any:
+    """Asked before its first pass, a StatefulDataLoader would begin one, and draw a seed."""
+    if is_loaded(loader) or is_unrestored(loader):
+        return _waiting_state(loader)
+    return loader.state_dict()
+
+
+def has_persistent_workers(loader: Any) -> bool:
+    return bool(getattr(loader, "persistent_workers", False) and getattr(loader, "num_workers", 0))
+
+
+def has_warm_workers(loader: object) -> bool:
+    """Whether they are left from an earlier pass."""
+    iterator = getattr(getattr(loader, "base_dataloader", loader), "_iterator", None)
+    return has_persistent_workers(loader) and iterator is not None
+
+
+def unwrapped(loader: Any) -> Any:
+    """Without tqdm's bar around it."""
+    is_bar = type(loader).__module__.startswith("tqdm")
+    return loader.iterable if is_bar else loader
+
+
+def parts(loader: object) -> list[Any]:
+    """The loader, its samplers and its dataset, and whatever those wrap."""
+    found = [] if loader is None else [loader]
+    for part in found:
+        held = (getattr(part, "__dict__", {}).get(name) for name in _HOLDERS)
+        found += [new for new in held if new is not None and not any(new is old for old in found)]
+    return found
+
+
+def has_epochs(loader: object) -> bool:
+    return any(hasattr(part, "set_epoch") for part in parts(loader))
+
+
+def can_jump(loader: object) -> bool:
+    data = sys.modules.get("torch.utils.data")
+    is_plain = data and getattr(type(loader), "__iter__", None) is data.DataLoader.__iter__
+    return bool(is_plain) and is_map_style(loader)
+
+
+def jump(loader: Any, batches: int) -> Iterator[Any]:
+    """`iter(loader)` past its first batches, none of which is loaded. It shuffles as ever."""
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    sampler = _LateStart(getattr(loader, name), batches)
+    vars(loader)[name] = sampler  # a DataLoader refuses the plain assignment
+    if has_warm_workers(loader):
+        loader._iterator._index_sampler = sampler
+    try:
+        source: Iterator[Any] = iter(loader)
+    finally:
+        vars(loader)[name] = sampler.whole
+    sampler.skip()
+    return source
+
+
+class _LateStart:
+    """A sampler that drops its first indices once. Persistent workers keep it for later passes."""
+
+    def __init__(self, whole: Any, skipped: int) -> None:
+        self.whole, self._skipped = whole, skipped
+
+    def __len__(self) -> int:
+        return len(self.whole)
+
+    def __iter__(self) -> "_LateStart":
+        self._indices = iter(self.whole)
+        return self
+
+    def __next__(self) -> Any:
+        self.skip()
+        return next(self._indices)
+
+    def skip(self) -> None:
+        skipped, self._skipped = self._skipped, 0
+        deque(islice(self._indices, skipped), maxlen=0)
+
+
+def _waiting_state(loader: object) -> Any:
+    return getattr(getattr(loader, "base_dataloader", loader), "next_iter_state", None)
 
 
 def shuffles_afresh(loader: object) -> bool:

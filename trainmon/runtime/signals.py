@@ -19,6 +19,8 @@ _listening: list["Signals"] = []
 class Signals:
     def __init__(self, numbers: Collection[signal.Signals], *on_signal: Callable[[], None]) -> None:
         self.received: signal.Signals | None = None
+        self.holds_interrupt = False  # so the first Ctrl-C is a signal like the others
+        self.is_interrupted = False
         self._numbers, self._on_signal = numbers, on_signal
         self._previous: dict[signal.Signals, Any] = {}
         self._owed: dict[int, None] = {}  # an ordered set of signals for the earlier handlers
@@ -65,6 +67,32 @@ class Signals:
             if came:
                 previous(signal.SIGINT, None)
 
+    @contextmanager
+    def catching_interrupt(self) -> Iterator[None]:
+        """While `listening`, and unless the script has its own plans for Ctrl-C."""
+        if not self.active or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            yield
+            return
+        self._previous[signal.SIGINT] = signal.signal(signal.SIGINT, self._note_interrupt)
+        try:
+            with shielding_loader_workers({*self._numbers, signal.SIGINT}):
+                yield
+        finally:
+            self.holds_interrupt = False
+
+    def release_interrupt(self) -> None:
+        """There is nothing left to save, so a Ctrl-C that has come takes effect, once."""
+        was_held, self.holds_interrupt = self.holds_interrupt, False
+        if was_held and self.is_interrupted:
+            raise KeyboardInterrupt
+
+    def _note_interrupt(self, number: int, frame: FrameType | None) -> None:
+        if self.is_interrupted or not self.holds_interrupt:
+            self.holds_interrupt = False
+            raise KeyboardInterrupt
+        self.is_interrupted = True
+        self._note(number, frame)
+
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.received = self.received or signal.Signals(number)
         self._owed[number] = None
@@ -88,7 +116,7 @@ class Signals:
             _listening.remove(self)
         for number, previous in self._previous.items():
             # A handler that the user set meanwhile stays.
-            if signal.getsignal(number) in (self._note, self._note_child):
+            if signal.getsignal(number) in (self._note, self._note_child, self._note_interrupt):
                 signal.signal(number, previous)
 
 

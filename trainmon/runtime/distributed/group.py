@@ -24,7 +24,7 @@ from trainmon.core.stragglers import Report, Stragglers, collectives_compare
 from trainmon.runtime.distributed.batch_limit import SharedBatchLimit
 from trainmon.runtime.distributed.channel import Channel
 from trainmon.runtime.distributed.peers import BatchLimit, Peers, RanksLostError, Share, add_known
-from trainmon.runtime.distributed.store import store_under
+from trainmon.runtime.distributed.store import SAVING_GROUP, store_under
 from trainmon.runtime.distributed.tree import Tree
 
 logger = logging.getLogger("trainmon")
@@ -218,7 +218,8 @@ class Group(Peers):
 
 def _count_collectives() -> int:
     """How many this rank has begun on the user's groups that span the whole job."""
-    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    every: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    groups = [group for group in every if group.group_desc != SAVING_GROUP]
     size = max((group.size() for group in groups), default=0)
     try:
         return sum(g._get_sequence_number_for_group() for g in groups if g.size() == size)

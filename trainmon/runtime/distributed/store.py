@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+SAVING_GROUP = "trainmon"  # describes the process group of sharded saves
+
 
 def store_under(prefix: str) -> Any:
     """The store of the user's process group, with our keys kept apart."""

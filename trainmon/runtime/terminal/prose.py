@@ -8,9 +8,11 @@ from trainmon.core.intervals import format_duration
 from trainmon.core.status import EventKind
 
 _RESHUFFLED = (
-    ". With shuffle=True these are other batches than before, unless each epoch is seeded. A "
-    "DistributedSampler(data, num_replicas=1, rank=0) keeps its order"
+    ". With shuffle=True these are other batches than before, unless each epoch is seeded. "
+    "Recorder(state=...) keeps the order"
 )
+_JUMP = '. rec.batches(loader, skip="indices") would jump there without loading them'
+_KEEP_PLACE = ". A loader that keeps its own place, such as a StatefulDataLoader, needs no skipping"
 
 
 class Prose(NamedTuple):
@@ -24,8 +26,19 @@ def describe(event: events.RunEvent) -> Prose:
     match event:
         case events.Started(host):
             return Prose("start", logging.DEBUG, f"started on {host}")
-        case events.Resumed(step):
+        case events.Resumed(step, None):
             return Prose("resume", logging.DEBUG, f"resumed at step {step}")
+        case events.Resumed(step, path):
+            return Prose("resume", logging.INFO, f"resumed at step {step} from {path}")
+        case events.Damaged(path, cause, kept_at):
+            text = f"{path} is damaged, so the run goes back to the checkpoint before: {cause}"
+            return Prose("warning", logging.ERROR, text, f". Its files are kept in {kept_at}")
+        case events.FoundComplete(step):
+            text = f"the run is already complete at step {step}, so there is nothing to train"
+            return Prose(None, logging.INFO, text, ". To go on, raise total_steps or total_epochs")
+        case events.StillSkipping(done, batches, seconds, can_jump):
+            text = f"skipped {done} of {batches} batches, {format_duration(seconds)} left"
+            return Prose(None, logging.INFO, text, _JUMP if can_jump else _KEEP_PLACE)
         case events.Skipping(batches, epoch, reshuffled):
             text = f"skipping {batches} batches of epoch {epoch} to resume"
             return Prose(None, logging.INFO, text, _RESHUFFLED if reshuffled else "")
@@ -35,6 +48,8 @@ def describe(event: events.RunEvent) -> Prose:
             where = f" to {checkpoint.path}" if checkpoint.path else ""
             took = format_duration(checkpoint.duration_seconds or 0.0)
             return Prose("save", logging.INFO, f"saved step {checkpoint.step}{where} in {took}")
+        case events.KeptBest(step, path):
+            return Prose("save", logging.INFO, f"kept step {step} for its best score in {path}")
         case events.SaveFailed(step, cause, seconds, traceback):
             retry = "" if seconds is None else f", trying again in {format_duration(seconds)}"
             text = f"the save of step {step} failed{retry}: {cause}"

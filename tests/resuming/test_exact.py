@@ -1,0 +1,89 @@
+"""Stopped at any moment and run again, a script ends as it does without trainmon."""
+
+import pytest
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from tests.resuming.scripts import SCRIPTS, Job, over, plain, shuffled, with_generator
+
+pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+
+
+@pytest.mark.parametrize(
+    ("upset", "save_every"), [("signal", None), ("kill", "1 steps"), ("kill", "1 epoch")]
+)
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_an_upset_at_each_moment(name, upset, save_every, tmp_path):
+    reference = Job(SCRIPTS[name]).run()
+    for moment in range(1, reference.moments + 1):
+        if (name, upset, moment) == ("work after step", "kill", 2):
+            continue  # the first step is saved before the loop has shown that work follows it
+        job = Job(SCRIPTS[name], tmp_path / str(moment), {moment: upset}, save_every=save_every)
+        assert job.run().weights() == reference.weights(), f"at moment {moment}"
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_signals_in_every_process(name, tmp_path):
+    reference = Job(SCRIPTS[name]).run()
+    job = Job(SCRIPTS[name], tmp_path, dict.fromkeys(range(1, 40, 3), "signal")).run()
+    assert job.processes > 1
+    assert (job.weights(), job.trained_on) == (reference.weights(), reference.trained_on)
+
+
+def test_a_requested_evaluation_leaves_every_generator_as_it_was(tmp_path):
+    def script(job):
+        loader = with_generator(4)()
+        settings = {"evaluate": lambda step: list(loader) and None} if job.folder else {}
+        with job.recorder(**settings) as rec:
+            for _ in rec.epochs():
+                for batch in rec.batches(loader):
+                    job.learn(batch)
+                    rec.step()
+
+    job = Job(script, tmp_path, {1: "evaluate", 3: "evaluate"}).run()
+    assert job.rec.status().counters.evaluations == 2
+    assert job.weights() == Job(script).run().weights()
+
+
+def differences(caplog):
+    return [text for text in caplog.messages if "not bit for bit" in text]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", [1, 3, 4, 6])
+@pytest.mark.parametrize(
+    ("script", "difference"),
+    [
+        (over(shuffled(num_workers=2)), None),
+        (over(with_generator(3, num_workers=2)), None),
+        (over(shuffled(plain, num_workers=2), skip="indices"), None),
+        (over(shuffled(plain, num_workers=2, persistent_workers=True)), "persistent workers"),
+        (
+            over(shuffled(plain, num_workers=1, persistent_workers=True), skip="indices"),
+            "persistent workers",
+        ),
+        (over(shuffled(plain, StatefulDataLoader, num_workers=2)), "workers start afresh"),
+    ],
+    ids=["draws", "own generator", "indices", "persistent", "persistent indices", "stateful"],
+)
+def test_with_workers(script, difference, moment, tmp_path, caplog):
+    reference, job = Job(script).run(), Job(script, tmp_path, {moment: "signal"}).run()
+    assert (job.weights(), job.trained_on) == (reference.weights(), reference.trained_on)
+    said = differences(caplog)
+    assert len(said) <= bool(difference)
+    if difference and moment == 6:
+        assert difference in said[0]
+
+
+def test_an_epoch_that_does_without_batches_starts_over_and_says_so(tmp_path, caplog):
+    def script(job):
+        with job.recorder(total_epochs=1) as rec:
+            for _ in rec.epochs():
+                for batch in plain().split(2):
+                    job.learn(batch)
+                    if rec.step().stop:
+                        break
+
+    job = Job(script, tmp_path, {2: "signal"}).run()
+    assert [batch[0] for batch in job.trained_on] == [0, 2, 0, 2, 4, 6]
+    [said] = differences(caplog)
+    assert "the epoch starts over" in said

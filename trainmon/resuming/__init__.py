@@ -1,0 +1,1 @@
+"""Saves the objects in `state=`, and resumes from them bit for bit."""

@@ -1,0 +1,217 @@
+"""The files of one checkpoint, in format 1.
+
+    NAME.pt               Rank 0's state of each unsharded entry
+    .metadata, *.distcp   The tensors of all sharded entries, for torch.distributed.checkpoint
+    trainmon/rank-N.pt    A `Part`: what else rank N needs
+
+An entry whose name begins with a dot is trainmon's own, and has no file to itself.
+"""
+
+import errno
+import pickle
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict
+
+import torch
+
+from trainmon.resuming import trees
+from trainmon.resuming.trees import Key, Notes, Tree
+
+if TYPE_CHECKING:
+    from trainmon.resuming.shards import Shards
+
+FORMAT_VERSION = 1
+RECORDER = ".recorder"
+_OURS = "trainmon"
+
+
+class DamagedError(ValueError):
+    pass
+
+
+class Piece(TypedDict):
+    """One rank's state of one entry. Another rank than 0 has one only where it differs."""
+
+    root: Any  # None where NAME.pt has it
+    notes: Notes
+    as_on_rank_0: list[Any]  # keys of the root, whose values are left out
+    in_shards: dict[Key, bool]  # tensors that are left out, and whether each was sharded
+
+
+class Part(TypedDict):
+    format: int
+    ranks: int
+    kinds: dict[str, str]
+    pieces: dict[str, Piece]
+    shard_checksums: dict[str, int]
+
+
+@dataclass
+class Contents:
+    """A checkpoint as one rank sees it."""
+
+    ranks: int
+    kinds: dict[str, str]  # empty where a `save` callback wrote it
+    entries: dict[str, Tree]
+    in_shards: dict[str, dict[Key, bool]]
+
+
+def divide(
+    entries: Mapping[str, Tree],
+    rank: int,
+    same: Mapping[str, list[Any] | None],
+    sharded: Set[str],
+) -> dict[str, Any]:
+    """What this rank writes. `same` has the keys that it shares with rank 0, or None for all."""
+    whole: dict[str, Any] = {}
+    shards: dict[str, Any] = {}
+    pieces: dict[str, Piece] = {}
+    for name, (root, notes) in entries.items():
+        found = trees.tensors(root) if name in sharded else {}
+        found = {k: t for k, t in found.items() if trees.is_sharded(t) or _is_common(t, rank)}
+        shards |= {flat_name(name, key): tensor for key, tensor in found.items()}
+        if (keys := same.get(name, [])) is None:
+            continue
+        if found:
+            root = trees.with_values(root, dict.fromkeys(found))
+        if keys:
+            root = trees.with_values(root, {(key,): None for key in keys})
+        if rank == 0 and name not in sharded and not name.startswith("."):
+            whole[name], root = root, None
+        in_shards = {key: trees.is_sharded(tensor) for key, tensor in found.items()}
+        pieces[name] = Piece(root=root, notes=notes, as_on_rank_0=keys, in_shards=in_shards)
+    return {"whole": whole, "shards": shards, "pieces": pieces}
+
+
+def write(
+    folder: Path,
+    divided: dict[str, Any],
+    rank: int,
+    ranks: int,
+    kinds: dict[str, str],
+    shards: "Shards | None",
+) -> None:
+    if shards:  # first, as the other ranks would wait in it for one that has failed
+        shards.write(folder, divided["shards"])
+    for name, root in divided["whole"].items():
+        _save(root, folder / f"{name}.pt")
+    checksums = {path.name: _checksum(path) for path in folder.glob(f"__{rank}_*.distcp")}
+    part = Part(
+        format=FORMAT_VERSION,
+        ranks=ranks,
+        kinds=kinds,
+        pieces=divided["pieces"],
+        shard_checksums=checksums,
+    )
+    (folder / _OURS).mkdir(exist_ok=True)
+    _save(part, _part_path(folder, rank))
+
+
+def read(folder: Path, rank: int, ranks: int) -> Contents:
+    """Raises DamagedError. The ranks share the checking, so all must hear each one's verdict."""
+    if not (folder / _OURS).exists() and (folder / "state.pt").exists():
+        return _read_from_callback(folder / "state.pt")
+    first = _read_part(folder, 0, check=rank == 0)
+    own = first
+    for writer in range(rank, first["ranks"], ranks):
+        part = _read_part(folder, writer, check=True) if writer else first
+        own = part if writer == rank else own
+        for name, checksum in part["shard_checksums"].items():
+            with _reading(folder / name):
+                if _checksum(folder / name) != checksum:
+                    raise ValueError("its checksum is wrong")
+
+    contents = Contents(first["ranks"], first["kinds"], {}, {})
+    for name, base in first["pieces"].items():
+        root, in_shards = base["root"], base["in_shards"]
+        if not (in_shards or name.startswith(".")):
+            root = _load(folder / f"{name}.pt", check=rank == 0)
+        piece = own["pieces"].get(name, base)
+        if piece is not base:
+            same = set(piece["as_on_rank_0"])
+            if same:
+                piece["root"].update({key: root[key] for key in same})
+            in_shards = {k: was for k, was in in_shards.items() if k[:1] and k[0] in same}
+            root, in_shards = piece["root"], in_shards | piece["in_shards"]
+        contents.entries[name], contents.in_shards[name] = Tree(root, piece["notes"]), in_shards
+    if rank == 0 and any(contents.in_shards.values()):
+        from trainmon.resuming.shards import Reader
+
+        with _reading(folder / ".metadata"):
+            Reader(folder).read_metadata()
+    return contents
+
+
+def flat_name(name: str, key: Key) -> str:
+    """As torch.distributed.checkpoint names a nested tensor."""
+    return ".".join(map(str, (name, *key)))
+
+
+def _is_common(tensor: Any, rank: int) -> bool:
+    """A sharded model's buffers go with it, so that torch's own tools find the whole model."""
+    return rank == 0 and trees.is_ordinary(tensor)
+
+
+def _read_from_callback(path: Path) -> Contents:
+    """The layout that the manual gives for a `save` callback: one dict, with the recorder's too."""
+    stored = _load(path, check=True)
+    if not (isinstance(stored, dict) and "recorder" in stored):
+        raise ValueError(f"{path} has no entry 'recorder', so `state` can't resume from it")
+    stored[RECORDER] = stored.pop("recorder")
+    return Contents(1, {}, {name: Tree(root, {}) for name, root in stored.items()}, {})
+
+
+def _read_part(folder: Path, rank: int, *, check: bool) -> Part:
+    part: Part = _load(path := _part_path(folder, rank), check=check)
+    with _reading(path):
+        is_newer = part["format"] > FORMAT_VERSION
+    if is_newer:
+        raise ValueError(f"{folder} was written by a newer trainmon: upgrade to resume from it")
+    return part
+
+
+def _part_path(folder: Path, rank: int) -> Path:
+    return folder / _OURS / f"rank-{rank}.pt"
+
+
+def _save(root: Any, path: Path) -> None:
+    with path.open("wb") as file:  # given a path, torch would not say that the disk is full
+        torch.save(root, file)
+
+
+def _load(path: Path, *, check: bool) -> Any:
+    with _reading(path):
+        if check and getattr(torch.serialization, "get_crc32_options", lambda: True)():
+            with zipfile.ZipFile(path) as archive:  # torch writes checksums, but never reads them
+                if archive.testzip():
+                    raise ValueError("its checksum is wrong")
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """A file that this process can't get at may be sound, and is no reason to go back."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise DamagedError(f"{path.name} is missing") from None
+    except pickle.UnpicklingError:
+        raise DamagedError(f"{path.name} holds more than tensors and plain values") from None
+    except Exception as error:
+        is_unreachable = isinstance(error, OSError) and error.errno != errno.EINVAL
+        if is_unreachable or isinstance(error, MemoryError):
+            raise
+        raise DamagedError(f"{path.name} can't be read: {error!s:.200}") from None
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

@@ -1,0 +1,188 @@
+"""What goes into a run's checkpoints, and how a new process takes it up again."""
+
+from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from trainmon.core.events import KeptBest, cause_of
+from trainmon.core.intents import Intent
+from trainmon.core.state import read_state
+from trainmon.core.status import Checkpoint
+from trainmon.loop import resume
+from trainmon.loop.dispatcher import Dispatcher
+from trainmon.loop.run import Run
+from trainmon.resuming import entries, trees
+from trainmon.resuming.files import RECORDER
+from trainmon.resuming.replay import INEXACT, Replay
+from trainmon.resuming.scores import Scores
+from trainmon.resuming.store import Found, Store, check_fit
+from trainmon.resuming.trees import Tree
+from trainmon.runtime import loaders, randomness
+from trainmon.runtime.checkpoints import Folder
+from trainmon.runtime.distributed.peers import RanksLostError
+
+_REPLAY, _GRADIENTS, _SHAPE = ".replay", ".gradients", ".shape"
+
+
+class Keeper:
+    """It reads `state` anew for each save, so a script may put another optimizer there."""
+
+    def __init__(
+        self, run: Run, dispatcher: Dispatcher, state: Mapping[str, Any], folder: Folder
+    ) -> None:
+        entries.check(state)
+        self._run, self._dispatcher, self._state = run, dispatcher, state
+        self._store, self.scores = Store(run, folder), Scores(run, folder)
+        self.replay = Replay(state, run.warn)
+        # What the loop has shown of itself, in this process or an earlier one.
+        self.shape = {"has_tail": False, "uses_steps": False, "is_in_bare_epoch": False}
+        self.is_exact = False  # it has resumed from a checkpoint that has the random state
+        self.is_resized = False  # that was made on another number of ranks
+        self._saved_step: int | None = None
+        self._marked: dict[str, Tree] = {}
+
+    def open(self) -> None:
+        self._dispatcher.saver.callback = self._save
+        self._dispatcher.evaluator.listener = self
+        self._store.open(self._state)
+        if found := self._store.find():
+            self._resume(found)
+
+    def close(self) -> None:
+        """Lets go of the script's objects too."""
+        self._store.close()
+        self._state, self._marked = {}, {}
+        self.replay = Replay({}, self._run.warn)
+
+    @property
+    def has_saved_this_step(self) -> bool:
+        return self._saved_step == self._run.position.step
+
+    def has_loader(self) -> bool:
+        return any(map(entries.is_loader, self._state.values()))
+
+    def mark(self) -> None:
+        """A resume comes back to here, if a stop cuts an evaluation before the next batch or step.
+
+        Tensors are not copied, so this undoes only the likes of a scheduler's step.
+        """
+        things = {n: t for n, t in self._things().items() if not entries.is_module(t)}
+        self._marked = {n: entries.dump(t, n) for n, t in things.items() if n != _GRADIENTS}
+
+    def forget_mark(self) -> None:
+        self._marked = {}
+
+    def fingerprints(self, *, with_randomness: bool) -> dict[str, int]:
+        def is_random(thing: object) -> bool:
+            return randomness.is_generator(thing) or entries.is_loader(thing)
+
+        things = {n: t for n, t in self._state.items() if with_randomness or not is_random(t)}
+        found = {n: trees.fingerprint(entries.dump(t, n).root) for n, t in things.items()}
+        return found | self.replay.fingerprints() if with_randomness else found
+
+    def reload(self, names: Collection[str]) -> None:
+        self._dispatcher.saver.finish()
+        if found := self._store.find():
+            self._store.load(found, self._state, names)
+
+    def ask(self, intent: Intent) -> None:
+        """Every rank asks at the same point."""
+        with self._run.controlling() as control:
+            control.hear({intent})
+
+    def ask_to_save_if_best(self) -> bool:
+        if is_best := self.scores.sets_record():
+            self.ask("save:best")
+        return is_best
+
+    def save_aside_if_best(self) -> None:
+        """No resume could carry on exactly from here, so `Control` does not count this save."""
+        run = self._run
+        if not self.scores.sets_record():
+            return
+        self._dispatcher.saver.finish()
+        try:
+            with run.pausing("save"):
+                path = self._write(is_aside=True)
+                path = path.result() if isinstance(path, Future) else path
+        except RanksLostError:
+            raise
+        except Exception as error:
+            run.warn(f"the best score's weights could not be saved: {cause_of(error)}")
+        else:
+            run.outputs.emit(KeptBest(run.position.step, str(path)))
+
+    # What the evaluator tells and asks.
+
+    def generators(self) -> Iterable[Any]:
+        return self.replay.generators().values()
+
+    def on_evaluation_pass(self, loader: object) -> None:
+        self.replay.begin_evaluation_pass(loader)
+
+    def on_scores(self, names: Iterable[str]) -> None:
+        self.scores.note(names)
+        self.ask_to_save_if_best()
+
+    def _save(self, step: int) -> Path | Future[Path]:
+        self._saved_step = step
+        return self._write(is_aside=False)
+
+    def _write(self, *, is_aside: bool) -> Path | Future[Path]:
+        run = self._run
+        entries.check(self._state)
+        things = self._things() | {RECORDER: resume.dump(run, self._dispatcher).dump()}
+        if not run.position.carries_gradients:
+            del things[_GRADIENTS]
+        if run.control.evaluations.was_cut:
+            things |= self._marked
+        with self.replay.at_present():
+            return self._store.save(things, self.scores.current(), is_aside=is_aside)
+
+    def _things(self) -> dict[str, Any]:
+        gradients = entries.Gradients(self._state.values())
+        return {**self._state, _REPLAY: self.replay, _GRADIENTS: gradients, _SHAPE: self.shape}
+
+    def _resume(self, found: Found) -> None:
+        run, entry, contents = self._run, found.entry, found.contents
+        check_fit(found, self._state)
+        state = read_state(contents.entries[RECORDER].root)
+        self.is_exact = _REPLAY in contents.entries
+        self.is_resized = self.is_exact and contents.ranks != run.peers.size
+        things = self._things()
+        # A loader's state holds for one way of sharing out the data among ranks.
+        stale = {n for n, thing in things.items() if self.is_resized and entries.is_loader(thing)}
+
+        seeded, own = self.replay.moment(), self.replay.fingerprints()
+        self._store.load(found, things, contents.entries.keys() - stale)
+        if self.is_resized:
+            self.replay.forget_loader()
+            first = run.peers.share(own)
+            if run.peers.rank >= contents.ranks:
+                self.replay.keep_own_seeds({n: seeded[n] for n in own if own[n] != first.get(n)})
+        for thing in self._state.values():
+            # The order of a loader with epochs is not known until the loop has set that.
+            if loaders.is_loaded(thing) and not loaders.has_epochs(thing):
+                self.replay.prime(thing)
+
+        checkpoint = Checkpoint(entry.step, str(entry.path), entry.timestamp_seconds)
+        resume.load(run, self._dispatcher, state, checkpoint)
+        if _GRADIENTS in contents.entries:
+            run.position.leftover_step = run.position.step
+        if difference := self._difference(found):
+            run.warn(INEXACT + difference)
+
+    def _difference(self, found: Found) -> str | None:
+        if not self.is_exact:
+            return "a `save` callback wrote the checkpoint, so it has no random state"
+        if found.entry.is_aside:
+            return "the checkpoint was made in the middle of an iteration, only for its score"
+        if self.shape["is_in_bare_epoch"]:
+            return "the epoch starts over, as its batches do not come from rec.batches()"
+        if self.is_resized:
+            return (
+                f"the number of ranks has gone from {found.contents.ranks} to "
+                f"{self._run.peers.size}, so their batches and random numbers differ"
+            )
+        return None

@@ -1,0 +1,259 @@
+"""A plain loop whose recorder has `state`.
+
+A resume begins at the top of an iteration, but a save happens inside `step()`. So this loop looks
+whether the iteration's tail, its code after `step()`, changes the state. If it does, that step is
+saved again, and from then on saves and stops wait for the tail's end.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+from trainmon.core.actions import Due
+from trainmon.loop.dispatcher import Dispatcher
+from trainmon.loop.passes import Pass
+from trainmon.loop.plain import PlainLoop, Skip
+from trainmon.loop.run import Run
+from trainmon.loop.saver import Saving
+from trainmon.resuming.keeper import Keeper
+from trainmon.runtime import loaders
+from trainmon.runtime.checkpoints import Folder
+
+T = TypeVar("T")
+
+
+class ResumingLoop(PlainLoop):
+    def __init__(
+        self, run: Run, dispatcher: Dispatcher, state: Mapping[str, Any], folder: Folder
+    ) -> None:
+        super().__init__(run, dispatcher)
+        self._keeper = Keeper(run, dispatcher, state, folder)
+        self._stack = ExitStack()
+        self._body: tuple[int, int] | None = None  # the step and the passes begun at its start
+        self._open_pass = 0  # its number
+        self._yielded_step: int | None = None  # by steps()
+        self._is_in_tail = False  # of a step that left the fast path
+        self._before_tail: dict[str, int] | None = None
+        self._before_head: dict[str, int] | None = None  # of the epoch that was resumed
+
+    def open(self) -> None:
+        self._stack.enter_context(self._run.signals.catching_interrupt())
+        self._stack.callback(self._keeper.close)
+        self._keeper.open()
+
+    def start(self, *, weights_are_loaded: bool) -> None:
+        run, keeper = self._run, self._keeper
+        run.signals.holds_interrupt = True
+        if run.schedule.evaluate.every and "evaluate" not in run.callbacks:
+            keeper.shape["has_tail"] = True  # the loop answers `Due.evaluate` there
+        super().start(weights_are_loaded=weights_are_loaded and not keeper.shape["uses_steps"])
+        if keeper.is_exact:  # what comes before the loop has drawn its numbers once already
+            keeper.replay.hold_present()
+
+    def finish(self, *, was_cut: bool) -> None:
+        super().finish(was_cut=was_cut)
+        self._keeper.scores.warn_if_goal_is_unseen()
+        self._run.signals.release_interrupt()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def epochs(self) -> Iterator[int]:
+        self._keeper.replay.return_to_present()
+        for epoch in super().epochs():
+            self._begin_body()
+            yield epoch
+            self._end_body()
+        self._end_if_stopped()
+
+    def steps(self) -> Iterator[int]:
+        self._keeper.replay.return_to_present()
+        self._keeper.shape["uses_steps"] = True
+        try:
+            for self._yielded_step in super().steps():
+                yield self._yielded_step
+                if self._is_in_tail:
+                    self._end_tail()
+        finally:
+            self._yielded_step = None
+        self._end_if_stopped()
+
+    def batches(self, loader: Iterable[T], *, skip: Skip) -> Iterator[T]:
+        self._end_head()
+        is_innermost = self._yielded_step is None
+        self._open_pass = number = self._passes.begun + 1
+        try:
+            for batch in super().batches(loader, skip=skip):
+                yield batch
+                if self._is_in_tail and is_innermost:
+                    self._end_tail()
+        finally:
+            if self._open_pass == number:  # an abandoned pass may be collected much later
+                self._open_pass = 0
+        self._after_pass()
+
+    def after_step(self, now: float) -> Due:
+        run, keeper, position = self._run, self._keeper, self._run.position
+        keeper.replay.drop_present()
+        keeper.forget_mark()
+        is_bare = keeper.shape["is_in_bare_epoch"] = self._is_in_bare_epoch
+        is_iterating = bool(self._open_pass) or self._yielded_step is not None
+        is_whole_epoch = is_bare and position.steps_per_epoch() == 1
+        run.control.defer_to_tail(is_whole_epoch or (is_iterating and keeper.shape["has_tail"]))
+        due = super().after_step(now)
+        if is_iterating:
+            self._is_in_tail = True
+            if keeper.has_saved_this_step or (run.steps_here == 1 and not keeper.shape["has_tail"]):
+                self._before_tail = keeper.fingerprints(with_randomness=True)
+        elif due.stop and not is_whole_epoch:
+            self._end_if_stopped()
+        elif position.is_drained:
+            keeper.mark()
+        return due
+
+    def record(self, scalars: Mapping[str, Any]) -> None:
+        super().record(scalars)
+        self._keeper.scores.note(scalars)
+        if self._run.peers.size == 1 and self._run.is_between_actions:
+            self._save_if_best()
+
+    def own_save(self) -> AbstractContextManager[Saving]:
+        raise RuntimeError(
+            "saving() is for a loop that saves by itself. With `state`, call request_checkpoint()"
+        )
+
+    @contextmanager
+    def own_evaluation(self) -> Iterator[None]:
+        is_owed, is_outermost = (
+            self._run.control.due.evaluate,
+            not self._dispatcher.evaluator.current,
+        )
+        with (
+            self._keeper.replay.at_present() if is_owed else nullcontext(),
+            super().own_evaluation(),
+        ):
+            yield
+        if is_outermost:
+            self._save_if_best()
+
+    @property
+    def _is_in_bare_epoch(self) -> bool:
+        """Whether the epoch's body has done without `batches()` so far."""
+        return self._body is not None and self._body[1] == self._passes.begun
+
+    @property
+    def _resumes_in_mid_epoch(self) -> bool:
+        run, position = self._run, self._run.position
+        is_first = self._keeper.is_exact and not (self._passes.begun or run.steps_here)
+        return is_first and bool(position.batches or position.pass_is_over)
+
+    def _begin_body(self) -> None:
+        run, keeper = self._run, self._keeper
+        self._body = run.position.step, self._passes.begun
+        if not self._resumes_in_mid_epoch:
+            keeper.replay.begin_epoch()
+            keeper.mark()
+            return
+        keeper.replay.rewind_to_epoch_start()
+        if not run.control.due.evaluate:  # or the head has new work to do, which must stand
+            self._before_head = keeper.fingerprints(with_randomness=False)
+
+    def _end_head(self) -> None:
+        """The head is the body's code before the pass. A resumed epoch has had it once already."""
+        run, keeper = self._run, self._keeper
+        keeper.forget_mark()
+        keeper.replay.return_to_present()
+        before, self._before_head = self._before_head, None
+        if before is not None:
+            now = keeper.fingerprints(with_randomness=False)
+            own = {name for name in before if before[name] != now.get(name)}
+            if changed := run.peers.union("begin the resumed pass", own):
+                keeper.reload(changed)
+        elif not (self._body or self._is_in_tail) and self._tail_has_changed_state():
+            run.warn(
+                "a resume from the last checkpoint would skip what the loop did between two "
+                "passes. With `for epoch in rec.epochs()`, a save waits for that",
+                "between passes",
+            )
+
+    def _after_pass(self) -> None:
+        keeper = self._keeper
+        if self._run.control.stop_reason:
+            self._end_if_stopped()
+        elif self._body:
+            keeper.replay.end_pass()
+            keeper.mark()
+        elif keeper.has_saved_this_step and self._yielded_step is None:
+            self._before_tail = keeper.fingerprints(with_randomness=True)
+
+    def _end_body(self) -> None:
+        keeper = self._keeper
+        is_saved_too_soon = self._is_in_bare_epoch and keeper.has_saved_this_step
+        has_stepped = self._body is not None and self._run.position.step > self._body[0]
+        self._body, self._open_pass, self._is_in_tail, self._before_tail = None, 0, False, None
+        keeper.forget_mark()
+        if not self._run.control.stop_reason:
+            keeper.shape["is_in_bare_epoch"] = False
+            if is_saved_too_soon and has_stepped:
+                keeper.ask("save:again")
+            keeper.ask_to_save_if_best()
+
+    def _end_tail(self) -> None:
+        self._is_in_tail = False
+        if self._tail_has_changed_state():
+            self._keeper.shape["has_tail"] = True
+            if self._keeper.has_saved_this_step:
+                self._keeper.ask("save:again")
+        self._dispatcher.cross("tail_end")
+
+    def _tail_has_changed_state(self) -> bool:
+        before, self._before_tail = self._before_tail, None
+        if before is None:
+            return False
+        has_changed = before != self._keeper.fingerprints(with_randomness=True)
+        return bool(self._run.peers.maximum("end an iteration", [has_changed])[0])
+
+    def _end_if_stopped(self) -> None:
+        """The code after the loop finds the last checkpoint complete."""
+        if self._run.control.stop_reason:
+            self._dispatcher.cross("tail_end")
+            self._dispatcher.saver.finish()
+            self._run.signals.release_interrupt()
+
+    def _save_if_best(self) -> None:
+        """For the loop's own score. Where a step would come before the next save, it can't wait."""
+        position, began = self._run.position, self._yielded_step
+        if self._open_pass and began is None:
+            is_in_tail = position.is_between_steps
+        else:
+            began = self._body[0] if began is None and self._body else began
+            is_in_tail = began is not None and position.step > began
+        is_in_body = self._body is not None and position.is_drained
+        if not (is_in_tail or is_in_body) or self._run.control.stop_reason:
+            self._keeper.save_aside_if_best()
+        elif self._keeper.ask_to_save_if_best():
+            self._is_in_tail = not is_in_body
+
+    def _open(self, loader: Iterable[T], this: Pass, *, skip: Skip) -> Iterable[T]:
+        replay, position = self._keeper.replay, self._run.position
+        is_spent = this.before.pass_is_over
+        if not (this.is_resumed and self._keeper.is_exact and (position.batches or is_spent)):
+            replay.begin_pass(loader, position.epoch)
+            return super()._open(loader, this, skip=skip)
+        replays = bool(skip) and not self._has_own_place(loader)
+        with replay.rewound_to_pass_start(loader, position.epoch, replays=replays):
+            source = iter(super()._open(loader, this, skip=skip))
+            end = replay.end_of_pass(loader, replays=replays) if is_spent and skip else ()
+        deque(end, maxlen=0)
+        return source
+
+    def _has_own_place(self, loader: object) -> bool:
+        keeper, source = self._keeper, loaders.unwrapped(loader)
+        if not keeper.is_exact:
+            return super()._has_own_place(loader)
+        hides_one = isinstance(source, Iterator) and keeper.has_loader()
+        return (hides_one or loaders.keeps_own_place(source)) and not keeper.is_resized
+
+    def _reshuffles(self, loader: object) -> bool:
+        return not self._keeper.is_exact and super()._reshuffles(loader)

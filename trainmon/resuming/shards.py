@@ -1,0 +1,99 @@
+"""Tensors that are spread over the ranks, written and read by torch.distributed.checkpoint."""
+
+import pickle
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed._tensor import distribute_tensor  # type: ignore[attr-defined]
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
+
+from trainmon.resuming import trees
+from trainmon.runtime.distributed.store import SAVING_GROUP
+
+_OF_METADATA = {
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+        *("ChunkStorageMetadata", "TensorStorageMetadata"),
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", *(name for name, v in vars(torch).items() if isinstance(v, torch.dtype))},
+}
+
+
+class Shards:
+    """Every rank makes one at the same point, since it has a process group of its own.
+
+    A background save can't share the model's: two threads' collectives would deadlock.
+    """
+
+    def __init__(self) -> None:
+        try:
+            is_alone = not dist.is_initialized()
+            self._group = (
+                None if is_alone else dist.new_group(backend="gloo", group_desc=SAVING_GROUP)
+            )
+        except RuntimeError as error:
+            raise RuntimeError(
+                "the ranks could not connect to save their shards. Set GLOO_SOCKET_IFNAME to the "
+                f"network interface that links them ({error})"
+            ) from error
+
+    def close(self) -> None:
+        if self._group is not None:
+            with suppress(Exception):  # the script may have destroyed every group already
+                dist.destroy_process_group(self._group)
+
+    def write(self, folder: Path, tensors: dict[str, Any]) -> None:
+        save(tensors, storage_writer=_Writer(folder), process_group=self._group)
+
+    def read(self, folder: Path, likes: Mapping[str, Any]) -> dict[str, Any]:
+        """Each tensor is sharded like its counterpart in `likes`, if that is, or else whole."""
+        reader = Reader(folder)
+        stored: Any = reader.read_metadata().state_dict_metadata
+        tensors = {
+            key: torch.empty_like(like, dtype=stored[key].properties.dtype)
+            if trees.is_sharded(like) and like.shape == stored[key].size
+            else torch.empty(stored[key].size, dtype=stored[key].properties.dtype)
+            for key, like in likes.items()
+        }
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")  # ... not initialized
+            load(tensors, storage_reader=reader, process_group=self._group)
+        return tensors
+
+
+def spread(tensor: Any, like: Any, *, was_sharded: bool) -> Any:
+    """For a whole tensor whose counterpart is sharded. One of another shape is replicated."""
+    if tensor.shape == like.shape:
+        return distribute_tensor(tensor, like.device_mesh, like.placements)
+    return distribute_tensor(tensor, like.device_mesh) if was_sharded else tensor
+
+
+class _Writer(FileSystemWriter):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, sync_files=False)  # the whole folder is flushed afterwards
+
+    def storage_meta(self) -> None:
+        """It would only name the scratch folder, as an object that the reader would refuse."""
+
+
+class Reader(FileSystemReader):
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        """torch's own would unpickle whatever is in the file."""
+        with (Path(self.path) / ".metadata").open("rb") as file:
+            return _MetadataUnpickler(file).load()
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _OF_METADATA.get(module, ()):
+            raise pickle.UnpicklingError(f"{module}.{name} has no place in a checkpoint's metadata")
+        return super().find_class(module, name)
