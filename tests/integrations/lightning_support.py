@@ -1,5 +1,9 @@
 """A tiny LightningModule that scripts what happens around it."""
 
+import os
+import re
+import shutil
+
 import lightning.pytorch
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
@@ -142,6 +146,8 @@ def bare_trainer(folder, package=lightning.pytorch, **args):
 class Job(ScriptedJob):
     """With a clock, a batch takes 1 s, a validation 10 s a batch, and a save 5 s."""
 
+    RESUME = "ckpt_path"
+
     def __init__(
         self,
         folder,
@@ -182,6 +188,9 @@ class Job(ScriptedJob):
     def checkpoint(self, step):
         return self.folder / f"last-step={step}.ckpt"
 
+    def damage(self, step):
+        os.truncate(self.checkpoint(step), 100)
+
     def stored_state(self, step):
         return torch.load(self.checkpoint(step), weights_only=True)["callbacks"]["TrainmonCallback"]
 
@@ -200,18 +209,22 @@ class Job(ScriptedJob):
         self.trainer.fit_loop.max_epochs = 2
 
     def block_save(self, step):
-        self.at[step], self.at[step + 1] = self.folder.touch, self.folder.unlink
-        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        self.at[step] = lambda: (shutil.rmtree(self.folder), self.folder.touch())
+        self.at[step + 1] = self.folder.unlink
 
     def checkpoints(self):
         """The steps of those that trainmon wrote."""
-        return sorted(int(path.stem.split("=")[1]) for path in self.folder.glob("last-step=*"))
+        return sorted(
+            int(re.split("[=-]", path.stem)[2]) for path in self.folder.glob("last-step=*")
+        )
 
 
 def job(
     folder, settings, *, epochs=None, accumulation=1, own_saves=None, own_evaluations=None, **args
 ):
     """A Job in the words that all frameworks share. The own intervals are steps, or "epoch"."""
+    if keep := args.pop("keep", None):
+        settings = {**settings, "keep": keep}
     if epochs:
         args["max_epochs"] = epochs
     if own_saves:

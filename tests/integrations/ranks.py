@@ -7,12 +7,15 @@ import gc
 import json
 import os
 import sys
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
 import torch.distributed as dist
+from fsspec.implementations.local import LocalFileSystem
 
 from tests.integrations import lightning_support as pl
 from tests.integrations import trainer_support as hf
@@ -51,7 +54,27 @@ def resume(make_job, folder):
     [step] = job.checkpoints()
     if RANK == 0:
         job.at[step + 1] = job.recorder.request_stop
-    job.resume_from(step)
+    job.resuming = {job.RESUME: job.latest()}
+    return job
+
+
+def resume_where_one_rank_sees_nothing(make_job, folder):
+    """As on a network file system whose listing is stale."""
+    make_job(folder, {"total_steps": 2}, max_steps=4).train()
+    job = make_job(folder, {"save_every": "1 step"}, max_steps=4, keep=1)
+    with ExitStack() as stack:
+        if RANK == 1:
+            stack.enter_context(mock.patch("os.scandir", side_effect=FileNotFoundError))
+            stack.enter_context(mock.patch.object(LocalFileSystem, "isdir", return_value=False))
+        job.resuming = {job.RESUME: job.latest()}
+    return job
+
+
+def new_run_that_overwrites(make_job, folder):
+    make_job(folder, {"save_every": "2 steps"}, max_steps=4).train()
+    make_job(folder, {"total_steps": 2}, max_steps=3).train()
+    job = make_job(folder, {}, max_steps=3)
+    job.resuming = {job.RESUME: job.latest()}
     return job
 
 
@@ -109,6 +132,7 @@ def play(scenario, make_job, folder):
     return {
         "step": status.step,
         "stop_reason": status.stop_reason,
+        "first_step": job.trained[0],
         "saves": job.saves,
         "evaluations": job.evaluations,
         "evaluation_batches": job.evaluation_batches,
@@ -137,6 +161,8 @@ def main(folder):
         skewed_timers,
         signal_to_one_rank_with_workers,
         resume,
+        resume_where_one_rank_sees_nothing,
+        new_run_that_overwrites,
         signal_in_an_evaluation,
         resume_with_that_evaluation,
         counts,

@@ -1,7 +1,9 @@
 """What the tests of both frameworks share."""
 
+import itertools
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,6 +21,53 @@ def terminate_with_workers():
     assert workers
     sender = f"import os\nfor pid in {[os.getpid(), *workers]}: os.kill(pid, {signal.SIGTERM:d})"
     subprocess.run([sys.executable, "-S", "-c", sender], check=True)
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def is_killed(work):
+    """Does `work` in a forked process, which has the frameworks imported already."""
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join()
+    assert child.exitcode in (0, -signal.SIGKILL)
+    return child.exitcode != 0
+
+
+def kill_at_change(folder, number):
+    """Kills this process at its `number`th change to `folder`, counted from now.
+
+    A file that torch saves or that Lightning moves in from TMPDIR is then left half written.
+    """
+    changes, plain_save, plain_move = itertools.count(1), torch.save, shutil.move
+
+    def is_due(path):
+        return str(path).startswith(str(folder)) and next(changes) == number
+
+    def before(event, args):
+        is_write = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
+        is_change = is_write or event in ("os.rename", "os.remove", "shutil.rmtree")
+        if is_change and is_due(args[0]):
+            kill()
+
+    def tear(path):
+        os.truncate(path, os.stat(path).st_size // 2)  # noqa: PTH116
+        kill()
+
+    def save(data, path, **kwargs):
+        plain_save(data, path, **kwargs)
+        if is_due(path):
+            tear(path)
+
+    def move(source, path):
+        plain_move(source, path)
+        if not str(source).startswith(str(folder)) and is_due(path):
+            tear(path)
+
+    sys.addaudithook(before)
+    torch.save, shutil.move = save, move
 
 
 def warnings(status):
@@ -40,6 +89,13 @@ class ScriptedJob:
     @property
     def recorder(self):
         return self.callback.recorder
+
+    def latest(self):
+        return self.callback.latest(self.trainer)
+
+    def carry_on(self):
+        """The one line that resumes."""
+        return self.train(**{self.RESUME: self.latest()})
 
     def look_after(self, step):
         """Keeps the status as it is during the next step."""

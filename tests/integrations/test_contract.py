@@ -1,15 +1,27 @@
 """What every framework's callback promises. `framework` is its support module."""
 
 import gc
+import itertools
+import json
+import os
+import shutil
 import signal
 import sys
 import threading
 import weakref
+from functools import partial
 
 import pytest
 
-from tests.integrations.support import terminate, terminate_with_workers, warnings
-from tests.support import FakeClock
+from tests.integrations.support import (
+    is_killed,
+    kill,
+    kill_at_change,
+    terminate,
+    terminate_with_workers,
+    warnings,
+)
+from tests.support import ROOT, FakeClock
 
 pytestmark = [
     pytest.mark.slow,
@@ -159,7 +171,7 @@ def test_a_stop_anywhere_and_a_resume_change_nothing(framework, tmp_path, settin
         stop(first, moment)
         stopped = first.train()
         second = job(str(moment))
-        status = second.train(**framework.FROM_THE_LATEST)
+        status = second.carry_on()
 
         for record in ("trained", "evaluations", "scores", "epoch_ends"):
             assert getattr(first, record) + getattr(second, record) == getattr(whole, record), (
@@ -170,6 +182,171 @@ def test_a_stop_anywhere_and_a_resume_change_nothing(framework, tmp_path, settin
         assert (status.run_id, status.restarts) == (stopped.run_id, 1)
         assert (status.step, status.epoch, status.samples) == (end.step, end.epoch, end.samples)
         assert (status.stop_reason, warnings(stopped), warnings(status)) == ("completed", [], [])
+
+
+@pytest.mark.parametrize("name", ["state", "checkpoints"])
+def test_the_plain_loops_way_to_resume_is_refused(framework, name):
+    with pytest.raises(TypeError, match=rf"takes no '{name}'.*=monitor\.latest\(trainer\)"):
+        framework.TrainmonCallback(**{name: "out"})
+
+
+def run_until(framework, folder, step, every=2, **args):
+    """A job that starts afresh, of a run that has steps left."""
+    job = framework.job(folder, {"save_every": f"{every} steps"}, max_steps=99, **args)
+    job.at[step] = terminate
+    job.train()
+    return job
+
+
+def shuffle_file_times(folder):
+    """The newest gets the oldest time."""
+    for age, path in enumerate(sorted(folder.rglob("*"), key=os.path.getmtime)):
+        os.utime(path, (1e9 - 10 * age,) * 2)
+
+
+def test_five_requeued_jobs_begin_with_no_folder_and_leave_three_checkpoints(
+    framework, tmp_path, caplog
+):
+    trained = []
+    for stop in (3, 6, 9, 12, 15):
+        job = framework.job(tmp_path / "out", {"save_every": "1 step"}, max_steps=99, keep=3)
+        if not trained:
+            shutil.rmtree(tmp_path / "out", ignore_errors=True)  # the Trainer has made it
+        job.at[stop] = terminate
+        job.carry_on()
+        trained += job.trained
+    assert (trained, job.checkpoints()) == ([*range(1, 16)], [13, 14, 15])
+    assert not [r for r in caplog.records if r.name == "trainmon" and r.levelname == "WARNING"]
+
+
+@cases(
+    ["saver"],
+    *((framework, saver) for framework in ("hf", "pl") for saver in ("trainmon", "own", "again")),
+    ("pl", "background"),
+    ("pl", "own, background"),
+)
+def test_a_kill_at_any_moment_of_a_save_loses_only_that_save(framework, tmp_path, saver):
+    """Step 4's save is hit. Only one checkpoint is kept, so no older one can cover up a loss."""
+
+    def job(folder):
+        args = {"own_saves": 2} if "own" in saver else {}
+        if "background" in saver:
+            args["plugins"] = [framework.AsyncCheckpointIO()]
+        if saver == "again":  # the signal cuts this evaluation, so the next job saves step 4 anew
+            args |= {"evaluation": 2, "own_evaluations": 4}
+        settings = {} if "own" in saver else {"save_every": "2 steps"}
+        return framework.job(folder, settings, max_steps=4, keep=1, **args)
+
+    def be_killed():
+        victim = job(folder)
+        if saver == "again":
+            victim.at_evaluation_batch[1] = partial(kill_at_change, folder, moment)
+        else:
+            victim.at[4] = partial(kill_at_change, folder, moment)
+        victim.carry_on()
+
+    first, redone = job(tmp_path / "first"), set()
+    if saver == "again":
+        first.at_evaluation_batch[1] = terminate
+    else:
+        first.at[2] = terminate
+    run_id = first.train().run_id
+
+    for moment in itertools.count(1):
+        folder = shutil.copytree(tmp_path / "first", tmp_path / f"killed-{moment}")
+        if not is_killed(be_killed):
+            break
+        last = job(folder)
+        assert last.carry_on().run_id == run_id, moment
+        assert not [*folder.rglob("*partial*"), *folder.rglob("*replaced*")], moment
+        redone.add(len(last.trained))
+    assert redone == ({0} if saver == "again" else {0, 2})
+
+
+def test_a_copy_with_other_file_times_resumes_and_rotates_alike(framework, tmp_path):
+    run_until(framework, tmp_path / "first", 12, keep=3)
+    shuffle_file_times(shutil.copytree(tmp_path / "first", tmp_path / "copy"))
+    job = framework.job(tmp_path / "copy", {}, max_steps=13, keep=3)
+    assert job.latest() == str(job.checkpoint(12))
+    job.carry_on()
+    assert (job.trained, job.checkpoints()) == ([13], [10, 12, 13])
+    assert framework.job(tmp_path / "first", {}).checkpoints() == [8, 10, 12]
+
+
+@pytest.mark.parametrize("claim", ["kept", "lost", "damaged"])
+def test_a_new_run_in_a_reused_folder_resumes_from_its_own(framework, tmp_path, claim):
+    run_until(framework, tmp_path, 12, every=5, keep=2)
+    new = run_until(framework, tmp_path, 3, keep=2)
+    if claim == "lost":
+        (new.folder / "_trainmon.json").unlink()
+    elif claim == "damaged":
+        (new.folder / "_trainmon.json").write_text("{")
+    shuffle_file_times(tmp_path)
+    job = framework.job(tmp_path, {}, max_steps=4, keep=2)
+    assert job.carry_on().run_id == new.recorder.status().run_id
+    assert (job.trained, job.checkpoints()[:2]) == ([4], [3, 4])
+
+
+def test_a_new_run_that_is_killed_before_its_first_save_starts_afresh(framework, tmp_path, caplog):
+    old = run_until(framework, tmp_path, 6)
+    new = framework.job(tmp_path, {})
+    new.at[1] = kill
+    assert is_killed(new.train)
+
+    job = framework.job(tmp_path, {}, max_steps=7)
+    assert job.latest() is None
+    assert f"{old.checkpoint(6)} is another run's" in caplog.text
+    job.resume_from(6)
+    job.train()
+    assert job.latest() == str(job.checkpoint(7))
+
+
+def test_after_a_rollback_the_later_checkpoints_are_not_the_newest(framework, tmp_path):
+    run_until(framework, tmp_path, 6)
+    job = framework.job(tmp_path, {}, max_steps=99)
+    job.resume_from(2)
+    job.at[3] = kill
+    assert is_killed(job.train)
+    assert job.latest() == str(job.checkpoint(2))
+
+    job.at[3] = terminate
+    job.train()
+    assert job.latest() == str(job.checkpoint(3))
+
+
+def test_a_damaged_checkpoint_is_passed_over_loudly(framework, tmp_path, caplog):
+    job = run_until(framework, tmp_path, 6)
+    job.damage(6)
+    assert job.latest() == str(job.checkpoint(4))
+    assert f"{job.checkpoint(6)}, which is incomplete" in caplog.text
+
+
+def test_a_folder_from_before_trainmon_gives_its_highest_step(framework, tmp_path):
+    framework.job(tmp_path, None, max_steps=9, own_saves=9).train()
+    framework.job(tmp_path, None, max_steps=12, own_saves=12).train()
+    shuffle_file_times(tmp_path)
+    killed = framework.job(tmp_path, {}, max_steps=13)
+    killed.at[13] = kill
+    assert is_killed(killed.carry_on)
+    job = framework.job(tmp_path, {}, max_steps=13)
+    job.carry_on()
+    assert job.trained == [13]
+
+
+@cases(["name"], ("hf", "transformers"), ("pl", "lightning"))
+def test_a_folder_from_the_first_release_is_read(framework, tmp_path, name):
+    folder = shutil.copytree(ROOT / "tests/compat/stored/0.1.0" / name, tmp_path / name)
+    job = framework.job(folder, {})
+    (shutil.copytree if name == "transformers" else shutil.copy)(*map(job.checkpoint, (7, 9)))
+    job.damage(9)
+    assert job.latest() == str(job.checkpoint(7))
+
+
+def test_a_folder_from_a_newer_trainmon_is_not_guessed_at(framework, tmp_path):
+    job = run_until(framework, tmp_path, 1)
+    (job.folder / "_trainmon.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(RuntimeError, match="newer trainmon"):
+        job.latest()
 
 
 def test_a_checkpoint_from_before_trainmon_resumes(framework, tmp_path):

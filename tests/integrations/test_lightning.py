@@ -2,6 +2,7 @@
 
 import csv
 import pickle
+import shutil
 import statistics
 import threading
 from contextlib import nullcontext
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.integrations.support import terminate, warnings
+from tests.integrations.support import is_killed, kill, terminate, warnings
 from tests.support import eventually
 
 pytestmark = [
@@ -48,6 +49,112 @@ def test_keep_counts_only_trainmons_checkpoints(pl, tmp_path, clock):
     job = pl.job(tmp_path, settings, own_saves=5, max_steps=14)
     job.train()
     assert job.checkpoints() == [13, 14]
+
+
+def test_keep_spares_the_users_files_and_another_runs_of_the_same_step(pl, tmp_path):
+    old = pl.Job(tmp_path, {"save_every": "1 step"}, max_steps=3)
+    old.train()
+    spared = {path: path.read_bytes() for path in old.folder.glob("*.ckpt")}
+    pl.Job(tmp_path, {"keep": 1}, max_steps=2).train()
+    shutil.copy(old.folder / "last-step=2-v1.ckpt", old.folder / "last-step=2-mine.ckpt")
+    job = pl.Job(tmp_path, {"save_every": "1 step", "keep": 1}, max_steps=4)
+    job.carry_on()
+
+    assert {path: path.read_bytes() for path in spared} == spared
+    left = {path.name for path in job.folder.glob("*.ckpt") if path not in spared}
+    assert (job.trained, left) == ([3, 4], {"last-step=2-mine.ckpt", "last-step=4.ckpt"})
+
+
+def versioned_job(pl, folder, stop, name="a", version=None):
+    """Lightning's defaults: no `dirpath`, and a new version of the logger's for each fit."""
+    args = {"logger": pl.CSVLogger(folder, version=version), "enable_checkpointing": True}
+    job = pl.Job(folder, {"name": name, "keep": 1}, max_steps=99, **args)
+    job.at[stop] = terminate
+    return job
+
+
+def test_with_no_dirpath_a_run_is_found_by_its_name_and_stays_in_its_folder(pl, tmp_path):
+    trained = {"a": [], "b": []}
+    for name, stop in (("a", 2), ("b", 5), ("a", 3), ("b", 6), ("a", 4)):
+        job = versioned_job(pl, tmp_path, stop, name)
+        job.carry_on()
+        trained[name] += job.trained
+    assert trained == {"a": [1, 2, 3, 4], "b": [1, 2, 3, 4, 5, 6]}
+    left = {(path.parts[-3], path.stem) for path in tmp_path.rglob("last-step*")}
+    assert left == {("version_0", "last-step=4"), ("version_1", "last-step=6")}
+
+    new = versioned_job(pl, tmp_path, 2)
+    new.at[1] = kill
+    assert is_killed(new.train)
+    assert versioned_job(pl, tmp_path, 2).latest() is None
+
+
+def test_a_version_that_the_script_fixes_is_a_run_of_its_own(pl, tmp_path, caplog):
+    path = versioned_job(pl, tmp_path, 2, version=1).train().last_checkpoint.path
+    assert versioned_job(pl, tmp_path, 2, version=1).latest() == path
+    assert versioned_job(pl, tmp_path, 2, version=2).latest() is None
+    assert "version_1/checkpoints is another run's" in caplog.text
+
+
+def test_with_no_dirpath_a_fit_from_before_trainmon_is_found(pl, tmp_path):
+    for version, steps in ((9, 3), (10, 2)):
+        logger = pl.CSVLogger(tmp_path, version=version)
+        pl.Job(tmp_path, logger=logger, enable_checkpointing=True, max_steps=steps).train()
+    assert "version_10" in versioned_job(pl, tmp_path, 2).latest()
+
+
+def test_latest_covers_every_saver_but_no_weights_alone_and_no_later_export(pl, tmp_path):
+    own = [
+        pl.ModelCheckpoint(tmp_path / "weights", every_n_train_steps=3, save_weights_only=True),
+        pl.ModelCheckpoint(tmp_path / "all", "{step}-{train/size}", every_n_train_steps=2),
+    ]
+    job, seen = pl.Job(tmp_path, {}, callbacks=own, max_steps=5), []
+    job.at[4] = lambda: seen.append(job.latest())
+    path = job.train().last_checkpoint.path
+    job.trainer.save_checkpoint(tmp_path / "all/export.ckpt")
+    assert (seen, job.latest()) == ([str(tmp_path / "all/step=2-train/size=1.0.ckpt")], path)
+
+
+def test_latest_runs_no_code_from_a_checkpoint(pl, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return shutil.copy, (__file__, str(tmp_path / "sprung"))
+
+    job = pl.Job(tmp_path, {}, max_steps=1)
+    job.model.on_save_checkpoint = lambda checkpoint: checkpoint.update(trap=Trap())
+    job.train()
+    assert (job.latest(), (tmp_path / "sprung").exists()) == (str(job.checkpoint(1)), False)
+
+
+def test_a_folder_that_is_a_url_resumes_and_rotates(pl, tmp_path):
+    for steps in (2, 3):
+        own = pl.ModelCheckpoint(f"memory://{tmp_path.name}", save_top_k=0)
+        job = pl.Job(tmp_path, {"keep": 1}, callbacks=[own], max_steps=steps)
+        job.carry_on()
+    left = [Path(path).name for path in own._fs.glob(f"{own.dirpath}/*.ckpt")]
+    assert (job.trained, left) == ([3], ["last-step=3.ckpt"])
+
+
+def test_a_format_that_latest_cannot_check_is_no_reason_to_start_afresh(pl, tmp_path):
+    from lightning.pytorch.plugins import CheckpointIO
+
+    class Pickling(CheckpointIO):
+        load_checkpoint = remove_checkpoint = None
+
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            Path(path).write_bytes(pickle.dumps(checkpoint))
+
+    job = pl.Job(tmp_path, {}, plugins=[Pickling()], max_steps=1)
+    job.carry_on()
+    with pytest.raises(RuntimeError, match="can't tell whether"):
+        job.latest()
+
+
+def test_a_folder_that_latest_could_not_know_of_is_refused(pl, tmp_path):
+    job = pl.Job(tmp_path, {}, enable_checkpointing=True)
+    job.model.configure_callbacks = lambda: pl.ModelCheckpoint(tmp_path / "elsewhere")
+    with pytest.raises(RuntimeError, match="looked in another folder"):
+        job.carry_on()
 
 
 def test_weights_alone_are_no_checkpoint(pl, tmp_path, clock):

@@ -96,6 +96,16 @@ def test_both_resume_and_a_request_on_rank_0_stops_both(ranks, framework):
     assert result["checkpoints"] == [before["step"], result["step"]]
 
 
+def test_both_resume_from_the_same_checkpoint_and_rotate_it(ranks, framework):
+    result = agreed(ranks, framework, "resume_where_one_rank_sees_nothing")
+    assert (result["first_step"], result["checkpoints"]) == (3, [4])
+
+
+def test_both_resume_the_new_run_in_a_reused_folder(ranks, framework):
+    result = agreed(ranks, framework, "new_run_that_overwrites")
+    assert (result["first_step"], result["restarts"]) == (3, 1)
+
+
 def test_a_signal_to_one_rank_cuts_the_evaluation_on_both(ranks, framework):
     result = agreed(ranks, framework, "signal_in_an_evaluation")
     assert result["evaluation_batches"] < 10_000

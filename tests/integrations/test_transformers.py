@@ -1,7 +1,9 @@
 """What only the Trainer has. The rest is in test_contract.py."""
 
 import math
+import os
 import pickle
+import shutil
 from importlib.metadata import version
 
 import pytest
@@ -108,6 +110,83 @@ def test_the_stops_checkpoint_survives_a_limit_of_one(hf, tmp_path):
     job.train()
     assert job.checkpoints() == [2, 5]
     assert job.trainer.args.save_total_limit == 1
+
+
+def test_the_limit_takes_the_partial_first_and_then_another_runs(hf, tmp_path):
+    hf.Job(tmp_path, {"save_every": "8 steps"}).train()
+    for name in ("checkpoint-50", "checkpoint-best"):
+        (tmp_path / name).mkdir()
+    job, left = hf.job(tmp_path, {}, own_saves=1, max_steps=5, keep=3), []
+    for step in (2, 3, 4, 5):
+        job.at[step] = lambda: left.append({p.name[11:] for p in tmp_path.glob("checkpoint-*")})
+    job.train()
+    assert left == [{"best", *steps.split()} for steps in ("1 8 10", "1 2 10", "1 2 3", "2 3 4")]
+
+
+def test_a_copy_of_a_finished_run_keeps_its_own_best(hf, tmp_path):
+    def job(folder):
+        own = {"own_evaluations": 2, "own_saves": 2, "max_steps": 4, "keep": 1}
+        return hf.job(tmp_path / folder, {}, metrics=scores(1, 9), **own, **BEST)
+
+    job("first").train()
+    shutil.copytree(tmp_path / "first", tmp_path / "copy")
+    copy = job("copy")
+    copy.carry_on()
+    assert copy.checkpoints() == [4]
+    assert copy.trainer.state.best_model_checkpoint == str(copy.checkpoint(4))
+
+
+def test_a_checkpoint_that_lacks_any_part_is_passed_over(hf, tmp_path):
+    job = hf.job(tmp_path, {}, own_saves=1, max_steps=2)
+    job.train()
+    names = "model.safetensors optimizer.pt scheduler.pt rng_state.pth trainer_state.json"
+    for path in map(job.checkpoint(2).joinpath, names.split()):
+        whole = path.read_bytes()
+        for size in (len(whole) - 4, 0):
+            os.truncate(path, size)
+            assert job.latest() == str(job.checkpoint(1)), path
+        path.unlink()
+        assert job.latest() == str(job.checkpoint(1)), path
+        path.write_bytes(whole)
+    assert job.latest() == str(job.checkpoint(2))
+
+
+def test_a_checkpoint_that_lacks_a_shard_or_a_ranks_part_is_passed_over(hf, tmp_path):
+    job = hf.job(tmp_path, {}, own_saves=1, max_steps=3)
+    job.train()
+    (job.checkpoint(3) / "rng_state.pth").rename(job.checkpoint(3) / "rng_state_0.pth")
+    (job.checkpoint(2) / "model.safetensors").unlink()
+    job.model.save_pretrained(job.checkpoint(2), max_shard_size="2KB")
+    assert job.latest() == str(job.checkpoint(2))
+    min(job.checkpoint(2).glob("model-*")).unlink()
+    assert job.latest() == str(job.checkpoint(1))
+
+
+@pytest.mark.parametrize("can_rename", [True, False])
+def test_a_second_save_of_a_step_keeps_the_users_files(hf, tmp_path, monkeypatch, can_rename):
+    def refuse(*args):
+        raise OSError("not supported")
+
+    hf.job(tmp_path, {}, max_steps=2).train()
+    job = hf.job(tmp_path, {}, max_steps=2)
+    (job.checkpoint(2) / "notes.txt").touch()
+    if not can_rename:
+        monkeypatch.setattr("pathlib.Path.rename", refuse)
+    assert job.train().run_id == job.stored_state(2)["run_id"]
+    assert (job.checkpoint(2) / "notes.txt").exists()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["_trainmon.json", "checkpoint-2"]
+
+
+def test_a_failed_save_keeps_the_checkpoint_that_it_would_have_replaced(hf, tmp_path, monkeypatch):
+    def fill_the_disk(*args):
+        raise OSError("disk full")
+
+    run_id = hf.job(tmp_path, {}, max_steps=2).train().run_id
+    job = hf.job(tmp_path, {}, max_steps=2)
+    monkeypatch.setattr(job.trainer, "_save_rng_state", fill_the_disk)
+    with pytest.raises(OSError, match="disk full"):
+        job.train()
+    assert job.stored_state(2)["run_id"] == run_id
 
 
 def test_saving_only_the_best_does_not_overrule_a_request(hf, tmp_path):

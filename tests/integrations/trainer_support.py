@@ -1,6 +1,7 @@
 """A tiny language model for the Trainer, and a callback that scripts what happens around it."""
 
 import json
+import os
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
@@ -55,6 +56,8 @@ class Script(TrainerCallback):
 class Job(ScriptedJob):
     """With a clock, a step takes 1 s, an evaluation 10 s a batch, and a save 5 s."""
 
+    RESUME = "resume_from_checkpoint"
+
     def __init__(self, folder, settings=None, *, data=None, evaluation=3, metrics=None, **args):
         super().__init__(TrainmonCallback, settings)
         torch.manual_seed(0)
@@ -99,6 +102,9 @@ class Job(ScriptedJob):
     def checkpoint(self, step):
         return self.folder / f"checkpoint-{step}"
 
+    def damage(self, step):
+        os.truncate(self.checkpoint(step) / "optimizer.pt", 100)
+
     def stored_state(self, step):
         state = json.loads((self.checkpoint(step) / "trainer_state.json").read_text())
         return state["stateful_callbacks"]["trainmon"]
@@ -132,6 +138,7 @@ def job(
     workers=0,
     own_saves=None,
     own_evaluations=None,
+    keep=None,
     **args,
 ):
     """A Job in the words that all frameworks share. The own intervals are steps, or "epoch"."""
@@ -141,7 +148,7 @@ def job(
         elif every:
             args |= {f"{action}_strategy": "steps", f"{action}_steps": every}
     args |= {"gradient_accumulation_steps": accumulation, "dataloader_num_workers": workers}
-    return Job(folder, settings, num_train_epochs=epochs, **args)
+    return Job(folder, settings, num_train_epochs=epochs, **{"save_total_limit": keep, **args})
 
 
 def resumable_job(folder, settings, **args):

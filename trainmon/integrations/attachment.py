@@ -8,6 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from trainmon.loop.framework import FrameworkSession
 from trainmon.loop.settings import check_callbacks, read_settings
 from trainmon.recorder import Recorder
+from trainmon.runtime import process
 
 Method = Callable[..., Any]
 _FUNCTIONS = ("log", "clock")  # among the settings
@@ -44,12 +45,18 @@ class _Hook(partial[Any]):
 class Attachment(Generic[D]):
     """trainmon inside a framework's loop, from `attach` to `detach`. It may be attached again."""
 
-    def __init__(self, framework: str, settings: Mapping[str, Any]) -> None:
+    def __init__(self, framework: str, resume_line: str, settings: Mapping[str, Any]) -> None:
+        for name in sorted(settings.keys() & {"state", "checkpoints"}):
+            raise TypeError(
+                f"TrainmonCallback takes no {name!r}: the framework writes its own checkpoints. "
+                f"To resume from this run's newest, call {resume_line}"
+            )
         for name in settings.keys() & {"save", "evaluate"}:
             raise TypeError(f"TrainmonCallback takes no {name!r}: the framework does that itself")
         check_callbacks(log=settings.get("log"))
         checked = read_settings(**{k: v for k, v in settings.items() if k not in _FUNCTIONS})
-        self._framework = framework
+        self._framework, self._resume_line = framework, resume_line
+        self.name = checked.name or process.script_name()
         # The framework has a progress bar of its own.
         self._settings = {**settings, "progress": bool(checked.progress)}
         self._recorder: _FrameworkRecorder | None = None
@@ -60,7 +67,7 @@ class Attachment(Generic[D]):
         """A copy has no run. One made during a run will never train, so it needs no functions."""
         left_out = _FUNCTIONS if self.driver else ()
         settings = {k: v for k, v in self._settings.items() if k not in left_out}
-        return Attachment, (self._framework, settings)
+        return Attachment, (self._framework, self._resume_line, settings)
 
     @property
     def recorder(self) -> _FrameworkRecorder:

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from trainmon.integrations.attachment import Attachment
 from trainmon.integrations.lightning_driver import FitDriver
+from trainmon.integrations.lightning_latest import Choice, choose
 from trainmon.recorder import Recorder
 
 __all__ = ["TrainmonCallback"]
 
+_RESUME = "trainer.fit(model, loader, ckpt_path=monitor.latest(trainer))"
 _PACKAGES = [
     importlib.import_module(name)
     for name in ("lightning.pytorch", "pytorch_lightning")
@@ -28,8 +30,8 @@ else:  # each package accepts only its own kind
 class TrainmonCallback(Callback):
     """All of trainmon for a Trainer: `callbacks=[TrainmonCallback(save_every="15m")]`.
 
-    It takes the settings of `trainmon.Recorder`, except `save` and `evaluate`. Of the checkpoints
-    that it writes in one fit, the latest `keep` stay: all, with None.
+    It takes the settings of `trainmon.Recorder`, except those that save or evaluate. Of the
+    checkpoints that it writes for one run, across resumes, the latest `keep` stay: all, with None.
     """
 
     def __init__(self, name: str | None = None, *, keep: int | None = 3, **settings: Any) -> None:
@@ -38,17 +40,27 @@ class TrainmonCallback(Callback):
         self._keep = keep
         self._state_after_fit: dict[str, Any] = {}  # for a checkpoint that the script writes then
         framework = f"Lightning {_PACKAGES[0].__version__}"
-        self._attachment: Attachment[FitDriver] = Attachment(framework, {"name": name, **settings})
+        self._attachment = Attachment[FitDriver](framework, _RESUME, {"name": name, **settings})
+        self._choice: Choice | None = None  # of `latest`, for the fit that follows it
 
     @property
     def recorder(self) -> Recorder:
         """Of the call of `fit()` that is under way, or was the last."""
         return self._attachment.recorder
 
+    def latest(self, trainer: Any) -> str | None:
+        """This run's newest complete checkpoint, or None. Every rank must call it.
+
+        `trainer.fit(model, loader, ckpt_path=monitor.latest(trainer))`
+        """
+        self._choice = choose(trainer, self._attachment.name)
+        return self._choice.path
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Loader workers may start as early as configure_optimizers, and must come after this."""
         if stage == "fit" and not trainer.fast_dev_run:
-            self._attachment.attach(partial(FitDriver, self._attachment, trainer, self, self._keep))
+            attachment, choice, self._choice = self._attachment, self._choice, None
+            attachment.attach(partial(FitDriver, attachment, trainer, self, self._keep, choice))
 
     def state_dict(self) -> dict[str, Any]:
         if driver := self._attachment.driver:

@@ -1,6 +1,8 @@
 """Writes trainmon's checkpoints through Lightning, and follows Lightning's own."""
 
+import itertools
 import posixpath
+import re
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -12,22 +14,49 @@ import fsspec  # type: ignore[import-untyped]
 
 from trainmon.core.intervals import Every
 from trainmon.integrations.attachment import Attachment, Method
+from trainmon.integrations.lightning_folder import folder_of, remove_drafts, scan, write_whole
+from trainmon.integrations.ownership import Claimant, Found, of_run
 
 _OF_TUNERS = (".lr_find_", ".scale_batch_size_")
+_PLAIN_WRITER = "TorchCheckpointIO.save_checkpoint"
 
 
 class CheckpointWriter:
     def __init__(self, attachment: Attachment[Any], trainer: Any, keep: int | None) -> None:
         self._attachment, self._trainer, self._keep = attachment, trainer, keep
-        self._written: deque[str] = deque()
+        self._written: deque[str] = deque()  # by this run, oldest first
+        self._of_other_runs: list[str] = []  # their files' names
+        self._claimant: Claimant | None = None
         self._lightning_saved_step: int | None = None  # unless trainmon has saved since
+        self._remove_now = trainer.strategy.remove_checkpoint
+        self.stamp: dict[str, int] = {}  # of the save under way
+
+    def begin(self) -> None:
+        """The run must have resumed by now, since that gives it its id."""
+        trainer, attachment, folder = self._trainer, self._attachment, folder_of(self._trainer)
+        written, others = [], []
+        if trainer.is_global_zero:
+            found, _ = scan(trainer, folder)
+            self._claimant = Claimant(attachment, folder, found, trainer.ckpt_path)
+            here = [each for each in found if each.path == posixpath.join(folder, each.name)]
+            own = of_run(here, self._claimant.claim)
+            written = [each.name for each in own if _has_trainmons_name(each)]
+            others = list({each.name for each in here} - set(written))
+            remove_drafts(folder)
+        written, self._of_other_runs = attachment.session.share([written, others])
+        self._written.extend(posixpath.join(folder, name) for name in written)
+        attachment.wrap(trainer.strategy, "remove_checkpoint", self._remove_once_written)
+        # Another writer may do more with the path than to write one file there.
+        if type(self._file_writer).save_checkpoint.__qualname__ == _PLAIN_WRITER:
+            attachment.wrap(self._file_writer, "save_checkpoint", write_whole)
 
     def save(self) -> None:
         trainer = self._trainer
-        folder = getattr(trainer.checkpoint_callback, "dirpath", None)
-        folder = folder or posixpath.join(trainer.default_root_dir, "checkpoints")
         # ckpt_path="last" takes the newest file whose name begins so, and no clean-up knows it.
-        path = posixpath.join(folder, f"last-step={trainer.global_step}.ckpt")
+        suffixes = itertools.chain([""], (f"-v{version}" for version in itertools.count(1)))
+        names = (f"last-step={trainer.global_step}{suffix}.ckpt" for suffix in suffixes)
+        name = next(name for name in names if name not in self._of_other_runs)
+        path = posixpath.join(folder_of(trainer), name)
         # A resumed run may save its first step again, and must then keep that file on a failure.
         discard = partial(self._discard, None if _exists(path) else path)
         with self._attachment.recorder.saving() as saving:
@@ -56,7 +85,11 @@ class CheckpointWriter:
             return
         with self._attachment.recorder.saving() as saving:
             saving.path = filepath
-            plain(filepath, weights_only, *args, **kwargs)
+            self.stamp = self._claimant.stamp() if self._claimant else {}
+            try:
+                plain(filepath, weights_only, *args, **kwargs)
+            finally:
+                self.stamp = {}
             saving.future = self._once_written(self._raise_background_error)
         self._lightning_saved_step = self._trainer.global_step
 
@@ -73,6 +106,10 @@ class CheckpointWriter:
     @property
     def _io(self) -> Any:
         return self._trainer.strategy.checkpoint_io
+
+    @property
+    def _file_writer(self) -> Any:
+        return getattr(self._io, "checkpoint_io", self._io)
 
     @property
     def _background_error(self) -> BaseException | None:
@@ -96,12 +133,12 @@ class CheckpointWriter:
             discard()
             raise error
         # Lightning swallows a PermissionError.
-        writer = getattr(self._io, "checkpoint_io", self._io)
-        is_one_file = type(writer).__name__ == "TorchCheckpointIO"
+        is_one_file = type(self._file_writer).__name__ == "TorchCheckpointIO"
         if self._trainer.is_global_zero and is_one_file and not _exists(path):
             raise OSError(f"Lightning wrote no {path}: check the folder's permissions")
-        if path not in self._written:
-            self._written.append(path)
+        if path in self._written:
+            self._written.remove(path)
+        self._written.append(path)
         while self._keep and len(self._written) > self._keep:
             self._remove(self._written.popleft())
 
@@ -113,7 +150,15 @@ class CheckpointWriter:
 
     def _remove(self, path: str) -> None:
         with suppress(OSError):
-            self._trainer.strategy.remove_checkpoint(path)
+            self._remove_now(path)
+
+    def _remove_once_written(self, plain: Method, filepath: Any) -> None:
+        """ModelCheckpoint would delete its last file while the next is still in the background."""
+        self._once_written(lambda: None if self._background_error else plain(filepath))
+
+
+def _has_trainmons_name(found: Found) -> bool:
+    return bool(re.fullmatch(rf"last-step={found.step}(-v\d+)?\.ckpt", found.name))
 
 
 def _exists(path: str) -> bool:

@@ -16,6 +16,7 @@ import torch
 from trainmon.core.intervals import Every
 from trainmon.integrations.attachment import Attachment, Method
 from trainmon.integrations.lightning_checkpoints import CheckpointWriter
+from trainmon.integrations.lightning_latest import Choice, follow
 from trainmon.integrations.lightning_unwinding import undone_if_unfinished
 from trainmon.loop.evaluator import CutShort
 from trainmon.runtime import loaders
@@ -23,7 +24,12 @@ from trainmon.runtime import loaders
 
 class FitDriver:
     def __init__(
-        self, attachment: "Attachment[FitDriver]", trainer: Any, callback: object, keep: int | None
+        self,
+        attachment: "Attachment[FitDriver]",
+        trainer: Any,
+        callback: object,
+        keep: int | None,
+        choice: Choice | None,
     ) -> None:
         self._attachment, self._session, self._trainer = attachment, attachment.session, trainer
         self._recorder, self._callback = attachment.recorder, callback
@@ -42,6 +48,8 @@ class FitDriver:
         self._unlogged: Mapping[str, Any] = {}  # of the last step, if Lightning's loggers skip it
 
         attachment.wrap(trainer, "_run_stage", self._run_fit)
+        if choice:
+            follow(choice, attachment, trainer)
         signals = attachment.need(trainer, "_signal_connector")
         attachment.wrap(signals, "register_signal_handlers", self._keep_signals)
         # Left until later, it would put trainmon's handlers back after the run has ended.
@@ -75,6 +83,7 @@ class FitDriver:
             session.refuse_evaluations("validation is off, or has no validation_step or loader")
         session.resume_at(trainer.global_step, trainer.current_epoch, self.stored)
         trainer.callback_metrics.update(self.stored.get("metrics", {}))
+        self._writer.begin()
 
     def state_dict(self) -> dict[str, Any]:
         """Lightning stores no metrics, which schedulers and callbacks read at the epoch's end."""
@@ -85,7 +94,8 @@ class FitDriver:
             metrics |= _scalars(self._epoch._results.metrics(on_step=False)["callback"])
         # A callback that is listed before trainmon's may save a step that is not counted yet.
         unfinished = self._unfinished if self._session.step == self._trainer.global_step else None
-        return self._recorder.state_dict() | {"unfinished": unfinished, "metrics": metrics}
+        ours = {"unfinished": unfinished, "metrics": metrics, **self._writer.stamp}
+        return self._recorder.state_dict() | ours
 
     def save(self) -> None:
         self._writer.save()

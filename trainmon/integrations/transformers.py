@@ -5,21 +5,20 @@ the Trainer. So this one finds it on the call stack, and has a driver wrap some 
 """
 
 import inspect
-import shutil
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers import Trainer, TrainerCallback
-from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
+from transformers.trainer_utils import has_length
 
 from trainmon.core.intervals import Every, parse_duration
 from trainmon.integrations.attachment import Attachment, Method
+from trainmon.integrations.transformers_checkpoints import CheckpointWriter
+from trainmon.integrations.transformers_folder import STATE_KEY, latest
 from trainmon.loop.evaluator import CutShort
 from trainmon.recorder import Recorder
 from trainmon.runtime.isolation import random_state_kept
@@ -27,9 +26,7 @@ from trainmon.runtime.loaders import batch_size
 
 __all__ = ["TrainmonCallback"]
 
-# A plain entry among the callbacks' states in trainer_state.json. As an ExportableState, the
-# callback would make the Trainer raise at its first save after resuming an older checkpoint.
-_STATE_KEY = "trainmon"
+_RESUME = "trainer.train(resume_from_checkpoint=monitor.latest(trainer))"
 _LOGS_LEFT_OUT = ("loss", "epoch", "num_input_tokens_seen")  # each is known better at every step
 # How Accelerate fails on a stream that yields nothing: in one process, and in several.
 _EMPTY_STREAM = (
@@ -41,8 +38,8 @@ _EMPTY_STREAM = (
 class TrainmonCallback(TrainerCallback):
     """All of trainmon for a Trainer: `callbacks=[TrainmonCallback(save_every="15m")]`.
 
-    It takes the settings of `trainmon.Recorder`, except `save` and `evaluate`. The `*_minutes`
-    arguments add a timer to `save_every`, `eval_every` and `log_every`.
+    It takes the settings of `trainmon.Recorder`, except those that save or evaluate. The
+    `*_minutes` arguments add a timer to `save_every`, `eval_every` and `log_every`.
     """
 
     def __init__(
@@ -58,12 +55,19 @@ class TrainmonCallback(TrainerCallback):
         _add_minutes(settings, "eval_every", eval_every_minutes)
         _add_minutes(settings, "log_every", log_every_minutes)
         framework = f"transformers {transformers.__version__}"
-        self._attachment: Attachment[_Driver] = Attachment(framework, {"name": name, **settings})
+        self._attachment = Attachment[_Driver](framework, _RESUME, {"name": name, **settings})
 
     @property
     def recorder(self) -> Recorder:
         """Of the call of `train()` that is under way, or was the last."""
         return self._attachment.recorder
+
+    def latest(self, trainer: Trainer) -> str | None:
+        """This run's newest complete checkpoint, or None. Every rank must call it.
+
+        `trainer.train(resume_from_checkpoint=monitor.latest(trainer))`
+        """
+        return latest(trainer.args)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._attachment.attach(partial(_Driver, self._attachment, _training_loop_of(state)))
@@ -97,6 +101,7 @@ class _Driver:
         self._act = partial(act, None, None, epoch=trainer.state.epoch, start_time=None, **given)
         self._add_hooks()
         self._describe(trainer.args, trainer.state)
+        self._writer = CheckpointWriter(attachment, trainer, loop.get("trial"), self._checkpoint)
 
     def save(self) -> None:
         self._do(log=self._session.log_is_due, save=True)
@@ -111,7 +116,6 @@ class _Driver:
 
     def _add_hooks(self) -> None:
         trainer, wrap = self._trainer, self._attachment.wrap
-        self._attachment.need(trainer, "_get_output_dir")
         wrap(trainer, "get_batch_samples", self._fetch)
         wrap(trainer, "training_step", self._keep_loss)
         wrap(trainer, "_run_epoch", self._run_epoch)
@@ -136,7 +140,7 @@ class _Driver:
             session.refuse_evaluations("the Trainer has no eval_dataset, or an empty one")
         if args.save_only_model:
             session.warn("with save_only_model, a resume loses the optimizer and the scheduler")
-        stored = state.stateful_callbacks.get(_STATE_KEY)
+        stored = state.stateful_callbacks.get(STATE_KEY)
         session.resume_at(state.global_step, int(state.epoch or 0), stored)
 
     def _guard(self, plain: Method, *args: Any, **kwargs: Any) -> Any:
@@ -277,19 +281,8 @@ class _Driver:
         # This is eval_on_start. It picks no best model, so it can't stand in for one that is owed.
         return None if self._session.owes_evaluation else self._guard(evaluate)
 
-    def _time_save(self, plain: Method, model: Any, trial: Any, **kwargs: Any) -> None:
-        state, output = self._trainer.state, self._trainer._get_output_dir(trial)
-        folder = Path(output, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
-        with self._attachment.recorder.saving() as saving:
-            saving.path = folder
-            state.stateful_callbacks[_STATE_KEY] = self._attachment.recorder.state_dict()
-            try:
-                plain(model, trial, **kwargs)
-            except Exception:
-                # resume_from_checkpoint=True would choose it, whole or not.
-                if self._trainer.args.should_save and not (folder / TRAINER_STATE_NAME).exists():
-                    shutil.rmtree(folder, ignore_errors=True)
-                raise
+    def _time_save(self, plain: Method, *args: Any, **kwargs: Any) -> None:
+        self._writer.time_save(plain, *args, **kwargs)
         self._save_is_owed = False
 
     def _finalize(self, plain: Method, *args: Any, **kwargs: Any) -> Any:

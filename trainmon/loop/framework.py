@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from signal import Signals
-from typing import Any
+from typing import Any, TypeVar
 
 from trainmon.core.actions import NOTHING_DUE, Due
 from trainmon.core.control import Boundary
@@ -23,6 +23,8 @@ from trainmon.loop.evaluator import CutShort
 from trainmon.loop.plain import PlainLoop
 from trainmon.loop.run import Run
 from trainmon.runtime.isolation import random_state_kept
+
+T = TypeVar("T")
 
 _OWN_EVALUATION = frozenset({"evaluate:delegated"})
 _COMPLETED = frozenset({"stop:completed"})
@@ -196,6 +198,15 @@ class FrameworkSession(PlainLoop):
         """For work of the framework's that is no step, evaluation or checkpoint."""
         return self._run.pausing("other")
 
+    # Every rank calls these at the same point, and waits there for the others.
+
+    def share(self, data: T) -> T:
+        """Rank 0's JSON-able data."""
+        return self._run.peers.share(data)
+
+    def on_any_rank(self, purpose: str, is_so: bool) -> bool:
+        return bool(self._run.peers.maximum(purpose, [is_so])[0])
+
     # Evaluating.
 
     @contextmanager
@@ -227,6 +238,10 @@ class FrameworkSession(PlainLoop):
         self._run.timeline.marked = self._run.clock()
 
     # What the framework has to know.
+
+    @property
+    def run_id(self) -> str:
+        return self._run.id
 
     @property
     def step(self) -> int:
