@@ -4,7 +4,6 @@ import sys
 
 import lightning
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from trainmon.integrations.lightning import TrainmonCallback
@@ -35,8 +34,6 @@ def loader(size):
 
 torch.manual_seed(0)
 monitor = TrainmonCallback(save_every="15m", eval_every="5m")
-trainer = lightning.Trainer(
-    max_epochs=100, callbacks=[ModelCheckpoint("checkpoints", save_last=True), monitor]
-)
-trainer.fit(Regressor(), loader(2048), loader(256), ckpt_path="last")
+trainer = lightning.Trainer(max_epochs=100, callbacks=[monitor])
+trainer.fit(Regressor(), loader(2048), loader(256), ckpt_path=monitor.latest(trainer))
 sys.exit(monitor.recorder.exit_code)

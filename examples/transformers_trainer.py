@@ -12,7 +12,6 @@ from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
-from transformers.trainer_utils import get_last_checkpoint
 
 from trainmon.integrations.transformers import TrainmonCallback
 
@@ -57,5 +56,5 @@ trainer = Trainer(
     eval_dataset=list(Packed(lines[:held_out], tokenizer)),
     callbacks=[monitor],
 )
-trainer.train(resume_from_checkpoint=get_last_checkpoint("checkpoints"))
+trainer.train(resume_from_checkpoint=monitor.latest(trainer))
 sys.exit(monitor.recorder.exit_code)
