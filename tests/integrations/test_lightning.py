@@ -394,6 +394,21 @@ def test_a_background_save_counts_once_it_is_complete(pl, tmp_path):
     assert (status.last_checkpoint.step, job.checkpoints()) == (10, [2, 10])
 
 
+def test_lightnings_last_file_stays_until_the_next_is_written_in_the_background(pl, tmp_path):
+    may_write, seen = threading.Event(), []
+
+    class Slow(pl.TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, *args, **kwargs):
+            assert checkpoint["global_step"] == 2 or may_write.wait(60)
+            super().save_checkpoint(checkpoint, *args, **kwargs)
+
+    job = pl.job(tmp_path, {}, own_saves=2, max_steps=5, plugins=[pl.AsyncCheckpointIO(Slow())])
+    job.at[5] = lambda: (seen.append(job.latest()), may_write.set())
+    job.train()
+    assert seen == [str(job.folder / "epoch=0-step=2.ckpt")]
+    assert [path.name for path in job.folder.glob("epoch=*")] == ["epoch=0-step=4.ckpt"]
+
+
 @pytest.mark.parametrize("step", [2, 10])
 def test_a_background_save_that_fails_is_a_failure(pl, tmp_path, step):
     class Failing(pl.TorchCheckpointIO):
