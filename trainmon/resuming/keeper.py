@@ -176,8 +176,6 @@ class Keeper:
     def _difference(self, found: Found) -> str | None:
         if not self.is_exact:
             return "a `save` callback wrote the checkpoint, so it has no random state"
-        if found.entry.is_aside:
-            return "the checkpoint was made in the middle of an iteration, only for its score"
         if self.shape["is_in_bare_epoch"]:
             return "the epoch starts over, as its batches do not come from rec.batches()"
         if self.is_resized:

@@ -86,7 +86,7 @@ class Store:
         """The newest checkpoint that every rank can read, or None in a folder without any."""
         peers, damaged = self._run.peers, list[tuple[Entry, str]]()
         listed = {e.path.name: e for e in self._together("list", self.folder.newest_first)}
-        for name in peers.share(sorted(listed, key=lambda name: listed[name].is_aside)):
+        for name in peers.share([name for name, entry in listed.items() if not entry.is_aside]):
             try:
                 found = self._together("read a checkpoint", partial(self._read, listed, name))
             except DamagedError as error:
@@ -101,6 +101,11 @@ class Store:
             raise ValueError(
                 f"no checkpoint in {self.folder.path} can be resumed from: {causes}. Nothing was "
                 "deleted. To start afresh, give another folder"
+            )
+        if listed:
+            self._run.warn(
+                f"starting afresh: {', '.join(listed)} is from the middle of an iteration, and "
+                "was kept only for its score"
             )
         return None
 

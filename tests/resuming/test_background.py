@@ -1,0 +1,91 @@
+import threading
+import weakref
+
+import pytest
+import torch
+
+from tests.resuming.conftest import bias_in, counter
+from tests.support import eventually
+from trainmon import Checkpoints
+from trainmon.runtime import memory
+
+
+@pytest.fixture
+def slow_disk(monkeypatch):
+    """No file is written until `is_open` is set. `biases` has those that were handed over."""
+
+    def save(root, file):
+        if "bias" in root:
+            save.biases.append(weakref.ref(root["bias"]))
+            assert save.is_open.wait(60)
+        plain(root, file)
+
+    plain, save.is_open, save.biases = torch.save, threading.Event(), []
+    monkeypatch.setattr(torch, "save", save)
+    return save
+
+
+def test_training_goes_on_beside_one_copy_that_it_cannot_change(recorder, out, slow_disk):
+    model, extra = counter(), {"seen": []}
+    state, checkpoints = {"model": model, "extra": extra}, Checkpoints(out, keep=None)
+    with recorder(state, checkpoints=checkpoints, save_every="1 steps", total_steps=6) as rec:
+        for step in rec.steps():
+            model.bias.data += 1
+            extra["seen"].append(step)
+            if step == 5:
+                assert len(eventually(lambda: slow_disk.biases)) == 1
+                assert (rec.status().save_in_flight, checkpoints.latest()) == (True, None)
+                slow_disk.is_open.set()
+            rec.step()
+    assert [bias_in(path) for path in sorted(out.iterdir())] == [1, 6]
+    assert torch.load(out / "step-00000001/extra.pt", weights_only=True) == {"seen": [0]}
+    assert [copy() for copy in slow_disk.biases] == [None, None]
+
+
+def test_without_room_for_a_copy_the_save_blocks(recorder, out, monkeypatch, caplog):
+    monkeypatch.setattr(memory, "spare_bytes", lambda: 100)
+    with recorder({"model": counter()}, save_every="1 steps") as rec:
+        for step in (1, 2):
+            rec.step()
+            assert rec.status().last_checkpoint.step == step
+    assert caplog.text.count("no room for a copy") == 1
+
+
+def test_a_value_that_turns_unloadable_fails_the_save_and_not_the_run(recorder, out, caplog):
+    extra = {}
+    with recorder({"extra": extra}, save_every="1 steps") as rec:
+        extra["late"] = object()
+        rec.step()
+        extra.clear()
+        rec.step()
+    assert "the save of step 1 failed" in caplog.text
+    assert "state['extra']['late']" in caplog.text
+    assert Checkpoints(out).latest().name == "step-00000002"
+
+
+CGROUPS = {
+    "0::/job/step": ("job", "memory.max", "memory.current", ""),
+    "4:cpu,memory:/job/step": (
+        "memory/job",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        "total_",
+    ),
+}
+
+
+@pytest.mark.parametrize("line", CGROUPS)
+def test_a_jobs_memory_limit_counts_and_its_file_cache_does_not(line, tmp_path):
+    group, limit, used, prefix = CGROUPS[line]
+    stat = f"{prefix}inactive_file 200\n{prefix}active_file 100\n"
+    for path, text in {
+        "proc/self/cgroup": f"5:devices:/other\n{line}\n",
+        f"sys/fs/cgroup/{group}/{limit}": "1000\n",
+        f"sys/fs/cgroup/{group}/{used}": "900\n",
+        f"sys/fs/cgroup/{group}/memory.stat": stat,
+        f"sys/fs/cgroup/{group}/step/{limit}": "max\n",
+        f"sys/fs/cgroup/{group}/step/memory.stat": stat,
+    }.items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
+    assert memory.spare_bytes(tmp_path) == 400
