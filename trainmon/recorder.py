@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 from trainmon.core.actions import NOTHING_DUE, Due
 from trainmon.core.intents import Kind
-from trainmon.core.intervals import Duration, Intervals
+from trainmon.core.intervals import Duration, Intervals, parse_every
 from trainmon.core.state import read_state
 from trainmon.core.status import Status, exit_code
 from trainmon.loop import resume
@@ -96,6 +96,10 @@ class Recorder:
             progress=progress,
             **settings,
         )
+        if state is not None and "save_every" not in checked.model_fields_set:
+            checked = checked.model_copy(
+                update={"save_every": parse_every("auto", allow_auto=True)}
+            )
         age = process.claim_age_seconds()
         given: dict[Kind, object] = {"save": state or save, "evaluate": evaluate, "log": log}
         callbacks = {kind for kind, callback in given.items() if callback is not None}
@@ -166,17 +170,32 @@ class Recorder:
             raise ValueError("steps() counts no epochs: give total_steps, or use epochs()")
         return self._loop.steps()
 
-    def batches(self, iterable: Iterable[T], *, skip: Skip = True) -> Iterator[T]:
+    @overload
+    def batches(
+        self, iterable: Iterable[T], *, skip: Skip = True, numbered: Literal[False] = False
+    ) -> Iterator[T]: ...
+
+    @overload
+    def batches(
+        self, iterable: Iterable[T], *, skip: Skip = True, numbered: Literal[True]
+    ) -> Iterator[tuple[int, T]]: ...
+
+    def batches(
+        self, iterable: Iterable[T], *, skip: Skip = True, numbered: bool = False
+    ) -> Iterator[T] | Iterator[tuple[int, T]]:
         """One pass over the data, which ends early once the run is over.
 
         After a resume it skips the batches that were done, unless `skip` is false or the loader
-        has a state of its own. With "indices" it does so without loading them. Inside an evaluation
-        it counts nothing.
+        has a state of its own. With "indices" it does so without loading them. `numbered` is
+        `enumerate` that counts the skipped ones too. Inside an evaluation it counts nothing.
         """
         if self._dispatcher.evaluator.current:
-            return self._dispatcher.evaluator.batches(iterable)
+            batches = self._dispatcher.evaluator.batches(iterable)
+            return enumerate(batches) if numbered else batches
         self._loop.check_may_begin("batches()")
-        return self._loop.batches(iterable, skip=read_skip(skip, iterable))
+        batches = self._loop.batches(iterable, skip=read_skip(skip, iterable))
+        position = self._run.position
+        return ((position.batches - 1, batch) for batch in batches) if numbered else batches
 
     def step(self, /, *, samples: Any = None, tokens: Any = None, **scalars: Any) -> Due:
         """Call it once per optimizer step, after the scheduler: a save may happen inside it."""

@@ -7,6 +7,7 @@ import itertools
 import random
 import signal
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -38,8 +39,8 @@ class WithoutTrainmon:
     def steps(self):
         return range(self._steps)
 
-    def batches(self, loader, skip=True):
-        return loader
+    def batches(self, loader, skip=True, numbered=False):
+        return enumerate(loader) if numbered else loader
 
     def step(self, **scalars):
         return self.due
@@ -285,11 +286,11 @@ def accumulation(job):
             job.scheduler.step()
 
 
-def numbered(job):
+def numbered(job, *, by):
     loader = DataLoader(Noisy(10), 2, shuffle=True)
     with job.recorder() as rec:
         for _ in rec.epochs():
-            for index, batch in rec.batches(enumerate(loader)):
+            for index, batch in by(rec, loader):
                 job.backward(batch)
                 if (index + 1) % 2 == 0 or index + 1 == len(loader):
                     job.update()
@@ -408,7 +409,8 @@ SCRIPTS = {
     "occasional work after step": occasional_work_after_step,
     "work before the pass": work_before_the_pass,
     "accumulation": accumulation,
-    "numbered": numbered,
+    "numbered": partial(numbered, by=lambda rec, loader: rec.batches(loader, numbered=True)),
+    "enumerated": partial(numbered, by=lambda rec, loader: rec.batches(enumerate(loader))),
     "gradients cross epochs": gradients_cross_epochs,
     "averaged": averaged,
     "evaluate callback": lambda job: evaluations(job, by="callback"),

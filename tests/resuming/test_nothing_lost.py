@@ -248,3 +248,13 @@ def test_loader_workers_survive_the_ctrl_c_that_a_terminal_sends_them_too(record
     with pytest.raises(KeyboardInterrupt):
         train()
     assert Checkpoints(out).latest().name == "step-00000001"
+
+
+@pytest.mark.parametrize(("save_every", "saves"), [(None, 1), ("off", 0)])
+def test_a_run_saves_by_time_unless_that_is_turned_off(save_every, saves, recorder, clock):
+    with recorder(
+        {"model": counter()}, clock=clock, save_every=save_every, grace_period="1h"
+    ) as rec:
+        clock.advance(600)
+        rec.step()
+    assert rec.status().counters.checkpoints["time"] == saves
