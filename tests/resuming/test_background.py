@@ -53,11 +53,11 @@ def test_without_room_for_a_copy_the_save_blocks(recorder, out, monkeypatch, cap
 
 def test_a_value_that_turns_unloadable_fails_the_save_and_not_the_run(recorder, out, caplog):
     extra = {}
-    with recorder({"extra": extra}, save_every="1 steps") as rec:
-        extra["late"] = object()
-        rec.step()
-        extra.clear()
-        rec.step()
+    with recorder({"extra": extra}, save_every="1 steps", total_epochs=2) as rec:
+        for epoch in rec.epochs():
+            for _ in rec.batches([0]):
+                extra["late"] = 0 if epoch else object()
+                rec.step()
     assert "the save of step 1 failed" in caplog.text
     assert "state['extra']['late']" in caplog.text
     assert Checkpoints(out).latest().name == "step-00000002"
@@ -89,3 +89,15 @@ def test_a_jobs_memory_limit_counts_and_its_file_cache_does_not(line, tmp_path):
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(text)
     assert memory.spare_bytes(tmp_path) == 400
+
+
+@pytest.mark.parametrize("has_tail", [False, True])
+def test_steps_between_saves_stay_on_the_fast_path(has_tail, recorder, clock):
+    extra = {"steps": 0}
+    with recorder({"extra": extra}, total_steps=1000, clock=clock) as rec:
+        crossings = []
+        rec._dispatcher.extensions += (lambda run, intents: crossings.append(run.position.step),)
+        for _ in rec.steps():
+            rec.step()
+            extra["steps"] += has_tail
+    assert len(crossings) < 10

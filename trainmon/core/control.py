@@ -401,6 +401,10 @@ class Control:
             return Due("save" in offers, "evaluate" in offers, "log" in offers, stop)
         return NOTHING_DUE
 
+    @property
+    def has_save_or_stop_due(self) -> bool:
+        return bool(of_kind(self._due, "save", "stop"))
+
     # This rank's own intents.
 
     def ask(self, intent: Intent) -> None:

@@ -12,7 +12,7 @@ from trainmon.loop.dispatcher import Dispatcher
 from trainmon.loop.passes import CALL_STEP, MAX_ACCUMULATION, Pass, PassTracker
 from trainmon.loop.run import Run
 from trainmon.loop.saver import Saving
-from trainmon.runtime import loaders
+from trainmon.runtime import jumping, loaders
 
 T = TypeVar("T")
 Skip = bool | Literal["indices"]
@@ -259,11 +259,11 @@ class PlainLoop:
     def _skip(self, loader: Iterable[T], batches: int, *, may_jump: bool) -> Iterator[T]:
         run, position, is_alone = self._run, self._run.position, self._run.peers.size == 1
         run.outputs.emit(Skipping(batches, position.epoch, self._reshuffles(loader)))
-        can_jump, began = loaders.can_jump(loader), run.clock()
+        can_jump, began = jumping.can_jump(loader), run.clock()
         report_at = began + _FIRST_SKIP_REPORT_SECONDS
         with run.pausing("startup"):
             skipped = min(batches, position.declared_batches or 0) if may_jump and can_jump else 0
-            source = loaders.jump(loader, skipped) if skipped else iter(loader)
+            source = jumping.jump(loader, skipped) if skipped else iter(loader)
             for _ in islice(source, batches - skipped):
                 skipped += 1
                 run.timeline.marked = now = run.clock()
@@ -304,7 +304,7 @@ def read_skip(skip: object, loader: object) -> Skip:
     if skip.strip().lower() != "indices":
         raise ValueError(f"skip is True, False or 'indices', not {skip!r:.80}")
     needs_none = isinstance(loader, Sequence) or loaders.keeps_own_place(loader)
-    if not (needs_none or loaders.can_jump(loader)):
+    if not (needs_none or jumping.can_jump(loader)):
         raise ValueError(
             "skip='indices' needs a torch DataLoader itself, on a map-style dataset. For a stream, "
             "use a loader that keeps its own place, such as torchdata's StatefulDataLoader"

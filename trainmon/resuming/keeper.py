@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ from trainmon.loop.dispatcher import Dispatcher
 from trainmon.loop.run import Run
 from trainmon.resuming import entries, trees
 from trainmon.resuming.files import RECORDER
+from trainmon.resuming.fitting import Found, check_names
 from trainmon.resuming.replay import INEXACT, Replay
 from trainmon.resuming.scores import Scores
-from trainmon.resuming.store import Found, Store, check_fit
+from trainmon.resuming.store import Store
 from trainmon.resuming.trees import Tree
 from trainmon.runtime import loaders, randomness
 from trainmon.runtime.checkpoints import Folder
@@ -33,7 +35,7 @@ class Keeper:
     ) -> None:
         entries.check(state)
         self._run, self._dispatcher, self._state = run, dispatcher, state
-        self._store, self.scores = Store(run, folder), Scores(run, folder)
+        self._store, self.scores = Store(run, folder, state), Scores(run, folder)
         self.replay = Replay(state, run.warn)
         # What the loop has shown of itself, in this process or an earlier one.
         self.shape = {"has_tail": False, "uses_steps": False, "is_in_bare_epoch": False}
@@ -45,7 +47,7 @@ class Keeper:
     def open(self) -> None:
         self._dispatcher.saver.callback = self._save
         self._dispatcher.evaluator.listener = self
-        self._store.open(self._state)
+        self._store.open()
         if found := self._store.find():
             self._resume(found)
 
@@ -68,7 +70,8 @@ class Keeper:
         Tensors are not copied, so this undoes only the likes of a scheduler's step.
         """
         things = {n: t for n, t in self._things().items() if not entries.is_module(t)}
-        self._marked = {n: entries.dump(t, n) for n, t in things.items() if n != _GRADIENTS}
+        del things[_GRADIENTS]
+        self._marked = _dump_what_can_be(things)
 
     def forget_mark(self) -> None:
         self._marked = {}
@@ -78,7 +81,7 @@ class Keeper:
             return randomness.is_generator(thing) or entries.is_loader(thing)
 
         things = {n: t for n, t in self._state.items() if with_randomness or not is_random(t)}
-        found = {n: trees.fingerprint(entries.dump(t, n).root) for n, t in things.items()}
+        found = {n: trees.fingerprint(tree.root) for n, tree in _dump_what_can_be(things).items()}
         return found | self.replay.fingerprints() if with_randomness else found
 
     def reload(self, names: Collection[str]) -> None:
@@ -146,7 +149,7 @@ class Keeper:
 
     def _resume(self, found: Found) -> None:
         run, entry, contents = self._run, found.entry, found.contents
-        check_fit(found, self._state)
+        check_names(found, self._state)
         state = read_state(contents.entries[RECORDER].root)
         self.is_exact = _REPLAY in contents.entries
         self.is_resized = self.is_exact and contents.ranks != run.peers.size
@@ -184,3 +187,12 @@ class Keeper:
                 f"{self._run.peers.size}, so their batches and random numbers differ"
             )
         return None
+
+
+def _dump_what_can_be(things: Mapping[str, Any]) -> dict[str, Tree]:
+    """An entry that can't be dumped is the next save's to report, and must not end the run."""
+    dumped = {}
+    for name, thing in things.items():
+        with suppress(Exception):
+            dumped[name] = entries.dump(thing, name)
+    return dumped

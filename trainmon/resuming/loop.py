@@ -125,14 +125,10 @@ class ResumingLoop(PlainLoop):
 
     @contextmanager
     def own_evaluation(self) -> Iterator[None]:
-        is_owed, is_outermost = (
-            self._run.control.due.evaluate,
-            not self._dispatcher.evaluator.current,
-        )
-        with (
-            self._keeper.replay.at_present() if is_owed else nullcontext(),
-            super().own_evaluation(),
-        ):
+        is_outermost = self._dispatcher.evaluator.current is None
+        is_owed = self._run.control.due.evaluate
+        moment = self._keeper.replay.at_present() if is_owed else nullcontext()
+        with moment, super().own_evaluation():
             yield
         if is_outermost:
             self._save_if_best()
@@ -205,7 +201,8 @@ class ResumingLoop(PlainLoop):
             self._keeper.shape["has_tail"] = True
             if self._keeper.has_saved_this_step:
                 self._keeper.ask("save:again")
-        self._dispatcher.cross("tail_end")
+        if self._run.control.has_save_or_stop_due:  # or the next step could not take the fast path
+            self._dispatcher.cross("tail_end")
 
     def _tail_has_changed_state(self) -> bool:
         before, self._before_tail = self._before_tail, None

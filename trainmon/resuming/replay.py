@@ -12,7 +12,7 @@ from typing import Any
 
 from trainmon.resuming import entries, trees
 from trainmon.resuming.owned import TRAINING, OwnedGenerators
-from trainmon.runtime import loaders, randomness
+from trainmon.runtime import jumping, loaders, randomness
 from trainmon.runtime.isolation import random_state_kept
 
 Moment = dict[str, Any]  # the state of each source of randomness, by its name
@@ -125,8 +125,8 @@ class Replay:
             return ()
         if not replays:
             return iter(loader)
-        if self._owned.of(TRAINING) and loaders.can_jump(source := loaders.unwrapped(loader)):
-            return loaders.jump(source, len(source))
+        if self._owned.of(TRAINING) and jumping.can_jump(source := loaders.unwrapped(loader)):
+            return jumping.jump(source, len(source))
         return ()
 
     def prime(self, loader: Any) -> None:

@@ -1,20 +1,19 @@
 """Moves the objects in `state` into a checkpoint folder and back, on all ranks together."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
-
-import torch
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from trainmon.core.events import Damaged, cause_of
 from trainmon.loop.run import Run
 from trainmon.resuming import entries, files, staging, trees
 from trainmon.resuming.dicts import Originals
-from trainmon.resuming.files import Contents, DamagedError
-from trainmon.resuming.trees import Key, Tree
+from trainmon.resuming.files import DamagedError
+from trainmon.resuming.fitting import Found, Layout, blaming
+from trainmon.resuming.trees import Tree
 from trainmon.runtime.checkpoints import Entry, Folder
 from trainmon.runtime.distributed.peers import world_size
 from trainmon.runtime.futures import in_background
@@ -27,31 +26,24 @@ T = TypeVar("T")
 _KEPT = ".kept"
 
 
-class Found(NamedTuple):
-    entry: Entry
-    contents: Contents
-
-
 class Store:
     """Every rank makes the same calls, and an error on one of them is raised on all."""
 
-    def __init__(self, run: Run, folder: Folder) -> None:
-        self._run, self.folder = run, folder
+    def __init__(self, run: Run, folder: Folder, state: Mapping[str, Any]) -> None:
+        self._run, self._folder, self._state = run, folder, state
         self._stack = ExitStack()
         self._shards: Shards | None = None
-        self._kinds: dict[str, str] = {}
         self._originals = Originals({})
 
-    def open(self, state: Mapping[str, Any]) -> None:
+    def open(self) -> None:
         """Finds out now whatever would keep the first save from working."""
-        self._together("check the folder", self.folder.check_writable)
+        self._together("check the folder", self._folder.check_writable)
         self._together("claim the folder", self._claim)
-        self._dump(state)
-        self._kinds = {name: entries.kind_of(thing) for name, thing in state.items()}
-        self._originals = Originals({n: t for n, t in state.items() if entries.is_dict(t)})
+        self._dump(self._state)
+        self._originals = Originals({n: t for n, t in self._state.items() if entries.is_dict(t)})
 
     def close(self) -> None:
-        self._originals = Originals({})
+        self._state, self._originals = {}, Originals({})
         self._stack.close()
 
     def save(
@@ -60,8 +52,7 @@ class Store:
         peers = self._run.peers
         dumped, sharded = self._dump({**things, _KEPT: {"keys": self._originals.kept()}})
         divided = files.divide(dumped, peers.rank, self._same_as_on_rank_0(dumped), sharded)
-        self._kinds |= {n: entries.kind_of(t) for n, t in things.items() if not isinstance(t, Tree)}
-        kinds = self._kinds.copy()
+        kinds = {name: entries.kind_of(thing) for name, thing in self._state.items()}
         shards = self._shards if sharded else None
         try:
             divided, is_copy = staging.copy_to_host(divided, on_every_rank=bool(sharded)), True
@@ -80,12 +71,12 @@ class Store:
 
         writer = write_in_background if is_copy else write
         step, alone = self._run.position.step, peers.size == 1
-        return self.folder.save(step, writer, alone=alone, scalars=scalars, is_aside=is_aside)
+        return self._folder.save(step, writer, alone=alone, scalars=scalars, is_aside=is_aside)
 
     def find(self) -> Found | None:
         """The newest checkpoint that every rank can read, or None in a folder without any."""
         peers, damaged = self._run.peers, list[tuple[Entry, str]]()
-        listed = {e.path.name: e for e in self._together("list", self.folder.newest_first)}
+        listed = {e.path.name: e for e in self._together("list", self._folder.newest_first)}
         for name in peers.share([name for name, entry in listed.items() if not entry.is_aside]):
             try:
                 found = self._together("read a checkpoint", partial(self._read, listed, name))
@@ -93,13 +84,13 @@ class Store:
                 damaged += [(listed[name], str(error))] if name in listed else []
                 continue
             for entry, cause in damaged if peers.rank == 0 else ():
-                kept = self.folder.mark_damaged(entry)
+                kept = self._folder.mark_damaged(entry)
                 self._run.outputs.emit(Damaged(str(entry.path), cause, str(kept)))
             return found
         if damaged:
             causes = "; ".join(f"in {entry.path.name}, {cause}" for entry, cause in damaged[:5])
             raise ValueError(
-                f"no checkpoint in {self.folder.path} can be resumed from: {causes}. Nothing was "
+                f"no checkpoint in {self._folder.path} can be resumed from: {causes}. Nothing was "
                 "deleted. To start afresh, give another folder"
             )
         if listed:
@@ -111,29 +102,35 @@ class Store:
 
     def load(self, found: Found, things: Mapping[str, Any], names: Collection[str]) -> None:
         """Restores those of `things` that `names` has."""
-        path, contents = found.entry.path, found.contents
-        stored = {name: contents.entries[name] for name in things if name in names}
+        contents = found.contents
+        things = {name: thing for name, thing in things.items() if name in names}
         kept = set(contents.entries[_KEPT].root["keys"] if _KEPT in contents.entries else ())
-        self._fetch_shards(found, things, stored)
+        layout = Layout(found, things)
+        was_sharded, is_sharded = self._run.peers.maximum(
+            "load", [layout.was_sharded, layout.is_sharded]
+        )
+        stored = {name: contents.entries[name] for name in things}
+        if was_sharded or is_sharded:
+            stored = layout.lay_out(self._connect() if was_sharded else None)
 
         def load_each() -> None:
             # Modules come first, as a lazy one has no shapes for its optimizer to go by.
             for name in sorted(stored, key=lambda name: not entries.is_module(things[name])):
-                with _fitting(name, path):
+                with blaming(name, found):
                     entries.load(things[name], name, stored[name], kept)
 
         self._together("load a checkpoint", load_each)
 
     def _claim(self) -> None:
         if self._run.peers.rank == 0:
-            self._stack.enter_context(self.folder.claimed())
+            self._stack.enter_context(self._folder.claimed())
 
     def _dump(self, things: Mapping[str, Any]) -> tuple[dict[str, Tree], frozenset[str]]:
         """Each one's state, and the names of those that are sharded on any rank."""
         dumped = self._together(
             "gather the state", lambda: {name: entries.dump(t, name) for name, t in things.items()}
         )
-        own = {name for name, tree in dumped.items() if _has_shards(trees.tensors(tree.root))}
+        own = {name for name, tree in dumped.items() if trees.has_shards(tree.root)}
         if sharded := self._run.peers.union("find what is sharded", own):
             self._connect()
         return dumped, sharded
@@ -166,40 +163,9 @@ class Store:
         peers = self._run.peers
         if name not in listed:
             raise FileNotFoundError(
-                f"{self.folder.path} is not the folder that rank 0 resumes from"
+                f"{self._folder.path} is not the folder that rank 0 resumes from"
             )
         return Found(listed[name], files.read(listed[name].path, peers.rank, peers.size))
-
-    def _fetch_shards(
-        self, found: Found, things: Mapping[str, Any], stored: dict[str, Tree]
-    ) -> None:
-        """Fills in what torch.distributed.checkpoint holds, and shards what is now sharded."""
-        in_shards = {name: found.contents.in_shards.get(name, {}) for name in stored}
-        likes = {name: entries.counterparts(things[name], name) for name in stored}
-        needs = [any(in_shards.values()), any(map(_has_shards, likes.values()))]
-        was_sharded, is_sharded = self._run.peers.maximum("load shards", needs)
-        if not (was_sharded or is_sharded):
-            return
-        from trainmon.resuming.shards import spread
-
-        def like(name: str, key: Key) -> Any:
-            return likes[name].get(key, likes[name].get(key[:-1]))
-
-        def fit(name: str, key: Key, tensor: Any) -> Any:
-            if not (trees.is_ordinary(tensor) and trees.is_sharded(like(name, key))):
-                return tensor
-            return spread(tensor, like(name, key), was_sharded=in_shards[name].get(key, False))
-
-        wanted = {
-            files.flat_name(name, key): like(name, key)
-            for name in stored
-            for key in in_shards[name]
-        }
-        read = self._connect().read(found.entry.path, wanted) if was_sharded else {}
-        for name, (root, notes) in stored.items():
-            values = {key: read[files.flat_name(name, key)] for key in in_shards[name]}
-            root = trees.map_leaves(trees.with_values(root, values), partial(fit, name))
-            stored[name] = Tree(root, notes)
 
     def _together(self, purpose: str, action: Callable[[], T]) -> T:
         """Any other failure outranks damage, since no rank may fall back alone."""
@@ -220,37 +186,6 @@ class Store:
             raise RuntimeError(min(failures))
         if verdicts:
             raise DamagedError(min(verdicts).removeprefix("damage: "))
-
-
-def check_fit(found: Found, state: Mapping[str, Any]) -> None:
-    """Before anything is loaded. A name that was dropped would be lost with the next pruning."""
-    stored, kinds = found.contents.entries, found.contents.kinds
-    for name in [*state, *(name for name in stored if not name.startswith("."))]:
-        with _fitting(name, found.entry.path):
-            if name not in stored:
-                raise ValueError("the checkpoint has no such entry")
-            if name not in state:
-                raise ValueError("the checkpoint has this entry, and `state` does not")
-            if (kind := entries.kind_of(state[name])) != kinds.get(name, kind):
-                raise ValueError(f"the checkpoint has {kinds[name]} there, and `state` has {kind}")
-
-
-@contextmanager
-def _fitting(name: str, path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, torch.cuda.OutOfMemoryError):
-        raise
-    except Exception as error:
-        cause = str(error) if type(error) in (ValueError, RuntimeError) else cause_of(error)
-        raise ValueError(
-            f"state[{name!r}] does not fit the checkpoint {path}: {cause.strip().rstrip('.')}. "
-            "Nothing was deleted. To start afresh, give another folder"
-        ) from None
-
-
-def _has_shards(tensors: Mapping[Key, Any]) -> bool:
-    return any(map(trees.is_sharded, tensors.values()))
 
 
 def _fingerprint_items(root: Any) -> dict[Any, int]:

@@ -134,6 +134,10 @@ def is_sharded(value: object) -> bool:
     return isinstance(value, torch.Tensor) and hasattr(value, "to_local")
 
 
+def has_shards(root: Any) -> bool:
+    return any(map(is_sharded, tensors(root).values()))
+
+
 def _rebuild(root: Any, keys: Set[Key], change: Callable[[Key, Any], Any]) -> Any:
     """Changes the values at `keys`, the innermost first."""
     ways = {key[:depth] for key in keys for depth in range(len(key))}
