@@ -44,7 +44,10 @@ def optimizer(kind=torch.optim.SGD, parameters=1):
     [
         ({"model": counter(2), "state": optimizer()}, r"(?s)state\['model'\].*size mismatch"),
         ({"state": optimizer(parameters=2)}, r"state\['optimizer'\] does not fit"),
-        ({"state": optimizer(torch.optim.Adam)}, r"state\['optimizer'\].* has SGD .* has Adam"),
+        (
+            {"state": optimizer(torch.optim.Adam)},
+            r"state\['optimizer'\].* has SGD where .* has Adam",
+        ),
         ({}, r"state\['optimizer'\].*`state` does not"),
         ({"state": optimizer() | {"ema": counter()}}, r"state\['ema'\].*no such entry"),
     ],

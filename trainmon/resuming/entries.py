@@ -4,12 +4,11 @@ from collections.abc import Iterable, Mapping, MutableMapping, Set
 from typing import Any
 
 import torch
-from torch.nn import DataParallel, Module
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainmon.resuming import dicts, trees
+from trainmon.resuming import dicts, modules, optimizers, trees
 from trainmon.resuming.trees import Key, Tree
 from trainmon.runtime import loaders, randomness
 
@@ -34,20 +33,16 @@ def check(state: object) -> None:
 
 
 def dump(thing: Any, name: str) -> Tree:
-    value: Any
     if isinstance(thing, Tree):
         return thing
+    if isinstance(thing, Optimizer):
+        return optimizers.dump(thing, name)
     if isinstance(thing, Module):
-        module = _unwrapped(thing)
-        is_composed = _is_composed(module)
-        value = _helpers().get_model_state_dict(module) if is_composed else module.state_dict()
+        value = modules.dump(thing)
     elif randomness.is_generator(thing):
         value = randomness.get_state(thing)
     elif is_loader(thing):
         value = loaders.state_of(thing)
-    elif hasattr(thing, "consolidate_state_dict"):  # ZeroRedundancyOptimizer: this rank's part
-        groups = [{k: v for k, v in g.items() if k != "params"} for g in thing.param_groups]
-        value = {"ranks": thing.world_size, "groups": groups, "local": thing.optim.state_dict()}
     else:
         value = thing.state_dict() if is_stateful(thing) else dict(thing)
     return trees.plant(value, name)
@@ -55,35 +50,29 @@ def dump(thing: Any, name: str) -> Tree:
 
 def load(thing: Any, name: str, tree: Tree, kept: Set[Key]) -> None:
     """`kept` comes from `dicts.Originals`."""
-    # These two put each tensor where it belongs by themselves.
-    value = trees.revive(tree, on_devices=not isinstance(thing, Module | Optimizer))
-    if isinstance(thing, Module):
-        module = _unwrapped(thing)
-        if _is_composed(module):
-            _helpers().set_model_state_dict(module, value)
-        else:
-            module.load_state_dict(value)
+    if isinstance(thing, Optimizer):
+        optimizers.load(thing, tree)
+    elif isinstance(thing, Module):
+        modules.load(thing, trees.revive(tree, on_devices=False))
     elif randomness.is_generator(thing):
-        randomness.set_state(thing, value)
-    elif is_loader(thing) and value is None:
-        pass  # it had not been used yet
-    elif hasattr(thing, "consolidate_state_dict"):
-        if value["ranks"] != thing.world_size:
-            raise ValueError(f"its parts are for {value['ranks']} ranks")
-        thing.optim.load_state_dict(value["local"])
-        for group, settings in zip(thing.param_groups, value["groups"], strict=True):
-            group.update(settings)
-    elif is_stateful(thing):
-        thing.load_state_dict(value)
-    else:
-        dicts.refill(thing, value, (name,), kept)
+        randomness.set_state(thing, trees.revive(tree))
+    elif not is_stateful(thing):
+        dicts.refill(thing, trees.revive(tree), (name,), kept)
+    elif tree.root is not None or not is_loader(thing):  # a loader may not have been used yet
+        thing.load_state_dict(trees.revive(tree))
 
 
-def kind_of(thing: object) -> str:
-    """Names the class where another one would take the state without complaint, and misread it."""
-    if isinstance(thing, Optimizer | LRScheduler) or randomness.is_generator(thing):
-        return type(thing).__name__
-    return "module" if isinstance(thing, Module) else "object" if is_stateful(thing) else "dict"
+def describe(state: Mapping[str, Any]) -> dict[str, list[str]]:
+    """What must stay the same, since another would take each entry's state and misread it."""
+
+    def traits(thing: object) -> list[str]:
+        if isinstance(thing, Optimizer):
+            return [type(thing).__name__, *optimizers.describe_parameters(thing, state)]
+        if isinstance(thing, LRScheduler) or randomness.is_generator(thing):
+            return [type(thing).__name__]
+        return ["a module" if is_module(thing) else "a dict" if is_dict(thing) else "an object"]
+
+    return {name: traits(thing) for name, thing in state.items()}
 
 
 def is_module(thing: object) -> bool:
@@ -103,30 +92,17 @@ def is_loader(thing: object) -> bool:
 def counterparts(thing: Any, name: str) -> dict[Key, Any]:
     """A stored tensor is sharded like the live one at its key, or at its parent's."""
     if isinstance(thing, Optimizer):
-        return {("state", index): p for index, p in enumerate(_parameters_of(thing))}
-    if isinstance(thing, Gradients):
+        return {("state", index): p for index, p in enumerate(optimizers.parameters_of(thing))}
+    if isinstance(thing, optimizers.Gradients):
         return {(index,): parameter for index, parameter in enumerate(thing.parameters)}
     return {} if is_loader(thing) else trees.tensors(dump(thing, name).root)
-
-
-class Gradients:
-    """What an epoch's leftover micro-batches have added up, for a step in the next epoch."""
-
-    def __init__(self, things: Iterable[object]) -> None:
-        every = (parameter for thing in things for parameter in _parameters_of(thing))
-        self.parameters = list({id(parameter): parameter for parameter in every}.values())
-
-    def state_dict(self) -> dict[int, Any]:
-        return {index: p.grad for index, p in enumerate(self.parameters) if p.grad is not None}
-
-    def load_state_dict(self, gradients: Mapping[int, Any]) -> None:
-        for index, gradient in gradients.items():
-            self.parameters[index].grad = gradient.to(self.parameters[index].device)
 
 
 def _objection(thing: Any) -> str | None:
     if isinstance(thing, type):
         return "is a class: pass the object"
+    if isinstance(thing, Module):
+        return modules.objection(thing)
     if is_stateful(thing) or randomness.is_generator(thing):
         return None
     if isinstance(thing, MutableMapping):
@@ -148,28 +124,3 @@ def _is_file_name(name: object) -> bool:
 
 def is_stateful(thing: object) -> bool:
     return all(callable(getattr(thing, name, None)) for name in ("state_dict", "load_state_dict"))
-
-
-def _unwrapped(module: Module) -> Module:
-    if isinstance(module, DataParallel | DistributedDataParallel):
-        return _unwrapped(module.module)
-    compiled = module._modules.get("_orig_mod")
-    return module if compiled is None else _unwrapped(compiled)
-
-
-def _is_composed(module: Module) -> bool:
-    """Whether it is sharded, or has wrapped parts. Others are spared the helpers' slow import."""
-    has_wrappers = any(part is not _unwrapped(part) for part in module.modules())
-    return has_wrappers or any(map(trees.is_sharded, module.parameters()))
-
-
-def _helpers() -> Any:
-    from torch.distributed.checkpoint import state_dict
-
-    return state_dict
-
-
-def _parameters_of(thing: object) -> list[Any]:
-    if isinstance(thing, Optimizer):
-        return [parameter for group in thing.param_groups for parameter in group["params"]]
-    return list(thing.parameters()) if isinstance(thing, Module) else []

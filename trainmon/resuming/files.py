@@ -11,16 +11,18 @@ import errno
 import pickle
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 import torch
 
 from trainmon.resuming import trees
+from trainmon.resuming.sharing import Sharing
 from trainmon.resuming.trees import Key, Notes, Tree
+from trainmon.runtime.distributed.peers import Peers
 
 if TYPE_CHECKING:
     from trainmon.resuming.shards import Shards
@@ -34,21 +36,37 @@ class DamagedError(ValueError):
     pass
 
 
+class Shard(NamedTuple):
+    """A tensor that torch.distributed.checkpoint holds."""
+
+    name: str
+    layout: str | None  # None for one that is whole on each rank
+
+
 class Piece(TypedDict):
     """One rank's state of one entry. Another rank than 0 has one only where it differs."""
 
     root: Any  # None where NAME.pt has it
     notes: Notes
     as_on_rank_0: list[Any]  # keys of the root, whose values are left out
-    in_shards: dict[Key, bool]  # tensors that are left out, and whether each was sharded
+    in_shards: dict[Key, tuple[str, str | None]]  # a `Shard` for each tensor that is left out
 
 
 class Part(TypedDict):
     format: int
     ranks: int
-    kinds: dict[str, str]
+    traits: dict[str, list[str]]
+    split: list[str]
     pieces: dict[str, Piece]
     shard_checksums: dict[str, int]
+
+
+class Parcel(TypedDict):
+    """All that one rank writes."""
+
+    whole: dict[str, Any]
+    shards: dict[str, Any]
+    part: Part
 
 
 @dataclass
@@ -56,60 +74,49 @@ class Contents:
     """A checkpoint as one rank sees it."""
 
     ranks: int
-    kinds: dict[str, str]  # empty where a `save` callback wrote it
     entries: dict[str, Tree]
-    in_shards: dict[str, dict[Key, bool]]
+    traits: dict[str, list[str]] = field(default_factory=dict)
+    split: list[str] = field(default_factory=list)
+    in_shards: dict[str, dict[Key, Shard]] = field(default_factory=dict)
 
 
-def divide(
-    entries: Mapping[str, Tree],
-    rank: int,
-    same: Mapping[str, list[Any] | None],
-    sharded: Set[str],
-) -> dict[str, Any]:
-    """What this rank writes. `same` has the keys that it shares with rank 0, or None for all."""
-    whole: dict[str, Any] = {}
-    shards: dict[str, Any] = {}
-    pieces: dict[str, Piece] = {}
-    for name, (root, notes) in entries.items():
-        found = trees.tensors(root) if name in sharded else {}
-        found = {k: t for k, t in found.items() if trees.is_sharded(t) or _is_common(t, rank)}
-        shards |= {flat_name(name, key): tensor for key, tensor in found.items()}
-        if (keys := same.get(name, [])) is None:
-            continue
-        if found:
-            root = trees.with_values(root, dict.fromkeys(found))
-        if keys:
-            root = trees.with_values(root, {(key,): None for key in keys})
-        if rank == 0 and name not in sharded and not name.startswith("."):
-            whole[name], root = root, None
-        in_shards = {key: trees.is_sharded(tensor) for key, tensor in found.items()}
-        pieces[name] = Piece(root=root, notes=notes, as_on_rank_0=keys, in_shards=in_shards)
-    return {"whole": whole, "shards": shards, "pieces": pieces}
-
-
-def write(
-    folder: Path,
-    divided: dict[str, Any],
-    rank: int,
-    ranks: int,
-    kinds: dict[str, str],
-    shards: "Shards | None",
-) -> None:
-    if shards:  # first, as the other ranks would wait in it for one that has failed
-        shards.write(folder, divided["shards"])
-    for name, root in divided["whole"].items():
-        _save(root, folder / f"{name}.pt")
-    checksums = {path.name: _checksum(path) for path in folder.glob(f"__{rank}_*.distcp")}
+def pack(
+    entries: Mapping[str, Tree], traits: dict[str, list[str]], sharing: Sharing, peers: Peers
+) -> Parcel:
     part = Part(
         format=FORMAT_VERSION,
-        ranks=ranks,
-        kinds=kinds,
-        pieces=divided["pieces"],
-        shard_checksums=checksums,
+        ranks=peers.size,
+        traits=traits,
+        split=sorted(sharing.split),
+        pieces={},
+        shard_checksums={},
     )
+    parcel = Parcel(whole={}, shards={}, part=part)
+    for name, (root, notes) in entries.items():
+        in_shards: dict[Key, tuple[str, str | None]] = {}
+        for key, tensor in trees.tensors(root).items() if name in sharing.sharded else ():
+            # A sharded model's buffers go with it, so that torch's own tools find all of it.
+            if trees.is_sharded(tensor) or (peers.rank == 0 and trees.is_ordinary(tensor)):
+                shard = _shard(tensor, (name, *key), is_split=name in sharing.split)
+                parcel["shards"][shard.name], in_shards[key] = tensor, (shard.name, shard.layout)
+        if (same := sharing.as_on_rank_0.get(name, [])) is None:
+            continue
+        root = trees.with_values(root, dict.fromkeys([*in_shards, *((key,) for key in same)]))
+        if peers.rank == 0 and not (in_shards or name.startswith(".")):
+            parcel["whole"][name], root = root, None
+        part["pieces"][name] = Piece(root=root, notes=notes, as_on_rank_0=same, in_shards=in_shards)
+    return parcel
+
+
+def write(folder: Path, parcel: Parcel, rank: int, shards: "Shards | None") -> None:
+    if shards:  # first, as the other ranks would wait in it for one that has failed
+        shards.write(folder, parcel["shards"])
+    for name, root in parcel["whole"].items():
+        _save(root, folder / f"{name}.pt")
+    for path in folder.glob(f"__{rank}_*.distcp"):
+        parcel["part"]["shard_checksums"][path.name] = _checksum(path)
     (folder / _OURS).mkdir(exist_ok=True)
-    _save(part, _part_path(folder, rank))
+    _save(parcel["part"], _part_path(folder, rank))
 
 
 def read(folder: Path, rank: int, ranks: int) -> Contents:
@@ -126,7 +133,7 @@ def read(folder: Path, rank: int, ranks: int) -> Contents:
                 if _checksum(folder / name) != checksum:
                     raise ValueError("its checksum is wrong")
 
-    contents = Contents(first["ranks"], first["kinds"], {}, {})
+    contents = Contents(first["ranks"], {}, own["traits"], first["split"])
     for name, base in first["pieces"].items():
         root, in_shards = base["root"], base["in_shards"]
         if not (in_shards or name.startswith(".")):
@@ -136,9 +143,10 @@ def read(folder: Path, rank: int, ranks: int) -> Contents:
             same = set(piece["as_on_rank_0"])
             if same:
                 piece["root"].update({key: root[key] for key in same})
-            in_shards = {k: was for k, was in in_shards.items() if k[:1] and k[0] in same}
+            in_shards = {k: shard for k, shard in in_shards.items() if k[:1] and k[0] in same}
             root, in_shards = piece["root"], in_shards | piece["in_shards"]
-        contents.entries[name], contents.in_shards[name] = Tree(root, piece["notes"]), in_shards
+        contents.entries[name] = Tree(root, piece["notes"])
+        contents.in_shards[name] = {key: Shard(*shard) for key, shard in in_shards.items()}
     if rank == 0 and any(contents.in_shards.values()):
         from trainmon.resuming.shards import Reader
 
@@ -147,14 +155,12 @@ def read(folder: Path, rank: int, ranks: int) -> Contents:
     return contents
 
 
-def flat_name(name: str, key: Key) -> str:
-    """As torch.distributed.checkpoint names a nested tensor."""
-    return ".".join(map(str, (name, *key)))
-
-
-def _is_common(tensor: Any, rank: int) -> bool:
-    """A sharded model's buffers go with it, so that torch's own tools find the whole model."""
-    return rank == 0 and trees.is_ordinary(tensor)
+def _shard(tensor: Any, key: Key, *, is_split: bool) -> Shard:
+    name = ".".join(map(str, key))  # as torch.distributed.checkpoint names a nested tensor
+    if not trees.is_sharded(tensor):
+        return Shard(name, None)
+    mesh = f"@{int(tensor.device_mesh.mesh.min())}" if is_split else ""
+    return Shard(name + mesh, trees.layout_of(tensor))
 
 
 def _read_from_callback(path: Path) -> Contents:
@@ -163,7 +169,7 @@ def _read_from_callback(path: Path) -> Contents:
     if not (isinstance(stored, dict) and "recorder" in stored):
         raise ValueError(f"{path} has no entry 'recorder', so `state` can't resume from it")
     stored[RECORDER] = stored.pop("recorder")
-    return Contents(1, {}, {name: Tree(root, {}) for name, root in stored.items()}, {})
+    return Contents(1, {name: Tree(root, {}) for name, root in stored.items()})
 
 
 def _read_part(folder: Path, rank: int, *, check: bool) -> Part:

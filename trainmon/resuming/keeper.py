@@ -13,9 +13,10 @@ from trainmon.core.status import Checkpoint
 from trainmon.loop import resume
 from trainmon.loop.dispatcher import Dispatcher
 from trainmon.loop.run import Run
-from trainmon.resuming import entries, trees
+from trainmon.resuming import digests, entries
 from trainmon.resuming.files import RECORDER
-from trainmon.resuming.fitting import Found, check_names
+from trainmon.resuming.fitting import Found
+from trainmon.resuming.optimizers import Gradients
 from trainmon.resuming.replay import INEXACT, Replay
 from trainmon.resuming.scores import Scores
 from trainmon.resuming.store import Store
@@ -81,7 +82,7 @@ class Keeper:
             return randomness.is_generator(thing) or entries.is_loader(thing)
 
         things = {n: t for n, t in self._state.items() if with_randomness or not is_random(t)}
-        found = {n: trees.fingerprint(tree.root) for n, tree in _dump_what_can_be(things).items()}
+        found = {n: digests.fingerprint(tree.root) for n, tree in _dump_what_can_be(things).items()}
         return found | self.replay.fingerprints() if with_randomness else found
 
     def reload(self, names: Collection[str]) -> None:
@@ -126,6 +127,7 @@ class Keeper:
 
     def on_scores(self, names: Iterable[str]) -> None:
         self.scores.note(names)
+        self.scores.warn_if_goal_is_unseen()
         self.ask_to_save_if_best()
 
     def _save(self, step: int) -> Path | Future[Path]:
@@ -134,7 +136,6 @@ class Keeper:
 
     def _write(self, *, is_aside: bool) -> Path | Future[Path]:
         run = self._run
-        entries.check(self._state)
         things = self._things() | {RECORDER: resume.dump(run, self._dispatcher).dump()}
         if not run.position.carries_gradients:
             del things[_GRADIENTS]
@@ -144,12 +145,12 @@ class Keeper:
             return self._store.save(things, self.scores.current(), is_aside=is_aside)
 
     def _things(self) -> dict[str, Any]:
-        gradients = entries.Gradients(self._state.values())
+        gradients = Gradients(self._state)
         return {**self._state, _REPLAY: self.replay, _GRADIENTS: gradients, _SHAPE: self.shape}
 
     def _resume(self, found: Found) -> None:
         run, entry, contents = self._run, found.entry, found.contents
-        check_names(found, self._state)
+        self._store.check(found)
         state = read_state(contents.entries[RECORDER].root)
         self.is_exact = _REPLAY in contents.entries
         self.is_resized = self.is_exact and contents.ranks != run.peers.size

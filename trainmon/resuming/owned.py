@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trainmon.resuming import trees
+from trainmon.resuming import digests, trees
 from trainmon.runtime import randomness
 
 TRAINING = "training"
@@ -41,7 +41,7 @@ class OwnedGenerators:
         others = set(map(id, named))
         self._seen[role] = []
         for index, generator in enumerate(randomness.generators_of(loader)):
-            now = trees.fingerprint(trees.plant(randomness.get_state(generator), role).root)
+            now = digests.fingerprint(trees.plant(randomness.get_state(generator), role).root)
             seen = known.get(id(generator)) or _Seen(generator, now)
             if index < len(earlier):
                 seen.is_seeded_anew = earlier[index].origin == now

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from trainmon.resuming import entries, trees
+from trainmon.resuming import digests, entries, trees
 from trainmon.resuming.owned import TRAINING, OwnedGenerators
 from trainmon.runtime import jumping, loaders, randomness
 from trainmon.runtime.isolation import random_state_kept
@@ -176,7 +176,7 @@ class Replay:
                 moment.pop(name, None)
 
     def fingerprints(self) -> dict[str, int]:
-        return {n: trees.fingerprint(trees.plant(s, n).root) for n, s in self.moment().items()}
+        return {n: digests.fingerprint(trees.plant(s, n).root) for n, s in self.moment().items()}
 
     def _take_up(self, loader: object, epoch: int, *, is_under_way: bool) -> None:
         source = loaders.unwrapped(loader)

@@ -45,10 +45,13 @@ class Scores:
         return peers.share(is_record)
 
     def warn_if_goal_is_unseen(self) -> None:
-        goal, names = self._folder.goal, self._run.scalars.numbers()
-        if goal and goal.name not in names and self._run.peers.rank == 0:
-            seen = ", ".join(names) or "none"
-            self._run.warn(f"best= names {goal.name!r}, but the scalars are: {seen}", "no score")
+        run, goal = self._run, self._folder.goal
+        has_scored = run.control.evaluations.count or self._steps
+        if not (goal and has_scored and run.peers.rank == 0) or goal.name in run.scalars.latest:
+            return
+        if self._record(goal.name) is None:
+            seen = ", ".join(run.scalars.latest) or "none"
+            run.warn(f"best= names {goal.name!r}, but the scalars are: {seen}", "no score")
 
     def _record(self, name: str) -> float | None:
         """From the folder, as a record whose save has failed is none."""

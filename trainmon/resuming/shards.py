@@ -2,7 +2,7 @@
 
 import pickle
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -54,16 +54,18 @@ class Shards:
     def write(self, folder: Path, tensors: dict[str, Any]) -> None:
         save(tensors, storage_writer=_Writer(folder), process_group=self._group)
 
-    def read(self, folder: Path, likes: Mapping[str, Any]) -> dict[str, Any]:
-        """Each tensor is sharded like its counterpart in `likes`, if that is, or else whole."""
-        reader = Reader(folder)
-        stored: Any = reader.read_metadata().state_dict_metadata
-        tensors = {
-            key: torch.empty_like(like, dtype=stored[key].properties.dtype)
-            if trees.is_sharded(like) and like.shape == stored[key].size
-            else torch.empty(stored[key].size, dtype=stored[key].properties.dtype)
-            for key, like in likes.items()
-        }
+    def read(
+        self, folder: Path, counterparts: Mapping[str, Callable[[torch.Size], Any]]
+    ) -> dict[str, Any]:
+        """Each tensor is sharded like the counterpart for its shape, if that is, or else whole."""
+        reader, tensors = Reader(folder), {}
+        stored = reader.read_metadata().state_dict_metadata
+        for name, find in counterparts.items():
+            shape, dtype = stored[name].size, stored[name].properties.dtype
+            if trees.is_sharded(like := find(shape)) and like.shape == shape:
+                tensors[name] = torch.empty_like(like, dtype=dtype)
+            else:
+                tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")  # ... not initialized
             load(tensors, storage_reader=reader, process_group=self._group)

@@ -1,5 +1,7 @@
 """Moves the objects in `state` into a checkpoint folder and back, on all ranks together."""
 
+import threading
+import traceback
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -9,9 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from trainmon.core.events import Damaged, cause_of
 from trainmon.loop.run import Run
-from trainmon.resuming import entries, files, staging, trees
+from trainmon.resuming import entries, files, fitting, sharing, staging
 from trainmon.resuming.dicts import Originals
-from trainmon.resuming.files import DamagedError
+from trainmon.resuming.files import DamagedError, Parcel
 from trainmon.resuming.fitting import Found, Layout, blaming
 from trainmon.resuming.trees import Tree
 from trainmon.runtime.checkpoints import Entry, Folder
@@ -39,7 +41,7 @@ class Store:
         """Finds out now whatever would keep the first save from working."""
         self._together("check the folder", self._folder.check_writable)
         self._together("claim the folder", self._claim)
-        self._dump(self._state)
+        self._pack(self._state)
         self._originals = Originals({n: t for n, t in self._state.items() if entries.is_dict(t)})
 
     def close(self) -> None:
@@ -50,28 +52,38 @@ class Store:
         self, things: Mapping[str, Any], scalars: Mapping[str, float], *, is_aside: bool = False
     ) -> Path | Future[Path]:
         peers = self._run.peers
-        dumped, sharded = self._dump({**things, _KEPT: {"keys": self._originals.kept()}})
-        divided = files.divide(dumped, peers.rank, self._same_as_on_rank_0(dumped), sharded)
-        kinds = {name: entries.kind_of(thing) for name, thing in self._state.items()}
-        shards = self._shards if sharded else None
+        parcel, shards = self._pack({**things, _KEPT: {"keys": self._originals.kept()}})
         try:
-            divided, is_copy = staging.copy_to_host(divided, on_every_rank=bool(sharded)), True
+            held, is_copy = [staging.copy_to_host(parcel, on_every_rank=bool(shards))], True
         except MemoryError:
-            is_copy = False
+            held, is_copy = [parcel], False
             self._run.warn("memory has no room for a copy, so training waits for the save", "room")
+        del parcel
+        is_handed_over = threading.Event()
 
         def write(folder: Path) -> None:
             try:
-                files.write(folder, divided, peers.rank, peers.size, kinds, shards)
-            finally:
-                divided.clear()
+                files.write(folder, held.pop(), peers.rank, shards)
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # or the error would keep the copy
+                raise
 
-        def write_in_background(folder: Path) -> Future[None]:
-            return in_background("save", partial(write, folder))
+        def write_later(folder: Path) -> None:
+            is_handed_over.wait()  # a write that ended first would be published on this thread
+            write(folder)
 
-        writer = write_in_background if is_copy else write
-        step, alone = self._run.position.step, peers.size == 1
-        return self._folder.save(step, writer, alone=alone, scalars=scalars, is_aside=is_aside)
+        writer = (lambda to: in_background("save", partial(write_later, to))) if is_copy else write
+        try:
+            return self._folder.save(
+                self._run.position.step,
+                writer,
+                alone=peers.size == 1,
+                scalars=scalars,
+                is_aside=is_aside,
+                has_lost_ranks=peers.are_lost,
+            )
+        finally:
+            is_handed_over.set()
 
     def find(self) -> Found | None:
         """The newest checkpoint that every rank can read, or None in a folder without any."""
@@ -91,7 +103,7 @@ class Store:
             causes = "; ".join(f"in {entry.path.name}, {cause}" for entry, cause in damaged[:5])
             raise ValueError(
                 f"no checkpoint in {self._folder.path} can be resumed from: {causes}. Nothing was "
-                "deleted. To start afresh, give another folder"
+                "deleted. A new run needs another folder"
             )
         if listed:
             self._run.warn(
@@ -100,12 +112,17 @@ class Store:
             )
         return None
 
+    def check(self, found: Found) -> None:
+        self._together(
+            "check the fit", partial(fitting.check, found, self._state, self._run.peers.size)
+        )
+
     def load(self, found: Found, things: Mapping[str, Any], names: Collection[str]) -> None:
         """Restores those of `things` that `names` has."""
         contents = found.contents
         things = {name: thing for name, thing in things.items() if name in names}
         kept = set(contents.entries[_KEPT].root["keys"] if _KEPT in contents.entries else ())
-        layout = Layout(found, things)
+        layout = Layout(found, things, self._state)
         was_sharded, is_sharded = self._run.peers.maximum(
             "load", [layout.was_sharded, layout.is_sharded]
         )
@@ -125,15 +142,15 @@ class Store:
         if self._run.peers.rank == 0:
             self._stack.enter_context(self._folder.claimed())
 
-    def _dump(self, things: Mapping[str, Any]) -> tuple[dict[str, Tree], frozenset[str]]:
-        """Each one's state, and the names of those that are sharded on any rank."""
-        dumped = self._together(
-            "gather the state", lambda: {name: entries.dump(t, name) for name, t in things.items()}
-        )
-        own = {name for name, tree in dumped.items() if trees.has_shards(tree.root)}
-        if sharded := self._run.peers.union("find what is sharded", own):
-            self._connect()
-        return dumped, sharded
+    def _pack(self, things: Mapping[str, Any]) -> tuple[Parcel, "Shards | None"]:
+        def dump() -> dict[str, Tree]:
+            entries.check(self._state)
+            return {name: entries.dump(thing, name) for name, thing in things.items()}
+
+        dumped = self._together("gather the state", dump)
+        shared = sharing.compare(dumped, self._run.peers)
+        parcel = files.pack(dumped, entries.describe(self._state), shared, self._run.peers)
+        return parcel, self._connect() if shared.sharded else None
 
     def _connect(self) -> "Shards":
         from trainmon.resuming.shards import Shards
@@ -144,20 +161,6 @@ class Store:
             self._shards = Shards()
             self._stack.callback(self._shards.close)
         return self._shards
-
-    def _same_as_on_rank_0(self, dumped: Mapping[str, Tree]) -> dict[str, list[Any] | None]:
-        """So that ranks which hold the same model write it once, and yet none loses its own."""
-        peers = self._run.peers
-        if peers.size == 1:
-            return {}
-        own = {name: _fingerprint_items(tree.root) for name, tree in dumped.items()}
-        first = peers.share({name: list(items.values()) for name, items in own.items()})
-        same: dict[str, list[Any] | None] = {}
-        for name, items in own.items() if peers.rank else ():
-            known = set(theirs := first.get(name, []))
-            keys = [key for key, fingerprint in items.items() if fingerprint in known]
-            same[name] = None if theirs == list(items.values()) else keys
-        return same
 
     def _read(self, listed: Mapping[str, Entry], name: str) -> Found:
         peers = self._run.peers
@@ -186,9 +189,3 @@ class Store:
             raise RuntimeError(min(failures))
         if verdicts:
             raise DamagedError(min(verdicts).removeprefix("damage: "))
-
-
-def _fingerprint_items(root: Any) -> dict[Any, int]:
-    if not isinstance(root, dict):
-        return {None: trees.fingerprint(root, with_shards=False)}
-    return {key: trees.fingerprint((key, root[key]), with_shards=False) for key in root}

@@ -5,7 +5,6 @@ beside the tree says what it was. So a plain `torch.load` gets something useful 
 """
 
 import io
-import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
@@ -15,8 +14,6 @@ import torch
 
 Key = tuple[Any, ...]  # the way from a tree's root to one of its values
 Notes = dict[Key, tuple[str, Any]]
-
-SAMPLED_VALUES = 1024  # of each tensor, for a fingerprint
 
 _ATOMS = frozenset({type(None), bool, int, float, str})
 _COLLECTIONS = {kind.__name__: kind for kind in (set, frozenset, bytes)}
@@ -106,20 +103,8 @@ def tensors(root: Any) -> dict[Key, Any]:
     return {key: leaf for key, leaf in found.items() if isinstance(leaf, torch.Tensor)}
 
 
-def fingerprint(root: Any, *, with_shards: bool = True) -> int:
-    """Tells most changes quickly: of a large tensor, it reads only evenly spaced values."""
-
-    def sample(key: Key, leaf: Any) -> Any:
-        if is_sharded(leaf):
-            return sample(key, leaf.to_local()) if with_shards else None
-        if not is_ordinary(leaf):
-            return str(leaf) if not isinstance(leaf, torch.Tensor) else leaf.shape
-        stride = 1 if leaf.numel() < 8 * SAMPLED_VALUES else leaf.numel() // SAMPLED_VALUES | 1
-        values = leaf.reshape(-1)[::stride]
-        packed = torch.empty(values.shape, dtype=values.dtype).copy_(values)
-        return leaf.shape, zlib.crc32(packed.view(torch.uint8).numpy().data)
-
-    return zlib.crc32(repr(map_leaves(root, sample)).encode())
+def shards(root: Any) -> list[Any]:
+    return list(filter(is_sharded, tensors(root).values()))
 
 
 def is_ordinary(value: object) -> bool:
@@ -134,8 +119,10 @@ def is_sharded(value: object) -> bool:
     return isinstance(value, torch.Tensor) and hasattr(value, "to_local")
 
 
-def has_shards(root: Any) -> bool:
-    return any(map(is_sharded, tensors(root).values()))
+def layout_of(shard: Any) -> str:
+    """As much of it as holds on any number of ranks."""
+    placements = [getattr(placement, "dim", None) for placement in shard.placements]
+    return f"{shard.device_mesh.mesh_dim_names}: {placements}"
 
 
 def _rebuild(root: Any, keys: Set[Key], change: Callable[[Key, Any], Any]) -> Any:

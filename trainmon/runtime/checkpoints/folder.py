@@ -46,11 +46,12 @@ class Folder:
         alone: bool,
         scalars: Mapping[str, object] | None,
         is_aside: bool = False,
+        has_lost_ranks: Callable[[], bool] = bool,
     ) -> Path | Future[Path]:
         step, numbers = operator.index(step), self._read_scalars(scalars)
         path = self.path / f"step-{step:08d}"
         entry = Entry(step, path, time.time_ns(), time.time(), numbers, self.goal, is_aside)
-        writers = Writers() if alone else gather_writers(step)
+        writers = Writers() if alone else gather_writers(step, has_lost_ranks)
         draft = Draft(entry, self.keep, writers, self._can_rename)
         with draft.abandoned_on_error():
             upload = as_future(writer(draft.begin()))

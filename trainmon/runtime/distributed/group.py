@@ -111,6 +111,9 @@ class Group(Peers):
         with self._turn:
             return self._agreement.upcoming()
 
+    def are_lost(self) -> bool:
+        return self._lost
+
     def relay(self, tell: Callable[[], T], hear: Callable[[T], object]) -> None:
         self._relayed = tell, hear
 

@@ -47,6 +47,10 @@ class Peers:
         """What has been agreed for a step that is yet to end."""
         return frozenset()
 
+    def are_lost(self) -> bool:
+        """Whether a rank has died or left. Safe on any thread."""
+        return False
+
     def relay(self, tell: Callable[[], T], hear: Callable[[T], object]) -> None:
         """From now on, a thread keeps passing rank 0's `tell()` to the other ranks' `hear`."""
 

@@ -13,17 +13,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from trainmon.runtime.distributed.peers import world_size
+from trainmon.runtime.distributed.peers import RanksLostError, world_size
 from trainmon.runtime.distributed.store import poll, store_under
 
 ARRIVAL_SECONDS = 60.0
 
 
-def gather_writers(step: int) -> "Writers":
+def gather_writers(step: int, has_lost_ranks: Callable[[], bool]) -> "Writers":
     """Waits until every rank has come to save `step`."""
     dist: Any = sys.modules.get("torch.distributed")
     if (size := world_size()) > 1:
-        return ManyWriters(store_under("trainmon/checkpoints"), dist.get_rank(), size, step)
+        store = store_under("trainmon/checkpoints")
+        return ManyWriters(store, dist.get_rank(), size, step, has_lost_ranks)
     if dist and not dist.is_initialized() and os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
         raise RuntimeError(
             "this is one of several ranks, but it has no process group: destroy that only "
@@ -51,7 +52,10 @@ class Writers:
 
 
 class ManyWriters(Writers):
-    def __init__(self, store: Any, rank: int, size: int, step: int) -> None:
+    def __init__(
+        self, store: Any, rank: int, size: int, step: int, has_lost_ranks: Callable[[], bool] = bool
+    ) -> None:
+        self._has_lost_ranks = has_lost_ranks  # the store may outlive them, and never tell
         self._store, self._rank, self._size = store, rank, size
         self._patience: float = store.timeout.total_seconds()  # the process group's own
         self._id = ""
@@ -64,7 +68,7 @@ class ManyWriters(Writers):
             store.set(id_key, self._id)
         arrived = self._all_have_joined if self.leads else lambda: self._join(id_key)
         seconds = min(ARRIVAL_SECONDS, self._patience)
-        if not poll(arrived, seconds):
+        if not self._poll(arrived, seconds):
             raise TimeoutError(
                 f"not all {size} ranks called Checkpoints.save for step {step} within "
                 f"{seconds:g} s. Call it on every rank, or pass alone=True where one rank saves"
@@ -97,7 +101,7 @@ class ManyWriters(Writers):
         with suppress(RuntimeError):
             self._count("left", add=1)
             if self.leads:
-                poll(lambda: self._count("left") == self._size, ARRIVAL_SECONDS)
+                self._poll(lambda: self._count("left") == self._size, ARRIVAL_SECONDS)
 
     def _all_have_joined(self) -> bool:
         if self._count("joined") < self._size - 1:
@@ -120,10 +124,16 @@ class ManyWriters(Writers):
 
     def _wait(self, condition: Callable[[], bool], what: str) -> None:
         failure = self._key("failure")
-        if not poll(lambda: condition() or self._store.check([failure]), self._patience):
+        if not self._poll(lambda: condition() or self._store.check([failure]), self._patience):
             raise TimeoutError(f"waited {self._patience:g} s for {what}")
         if self._store.check([failure]):
             raise RuntimeError(self._read(failure))
+
+    def _poll(self, condition: Callable[[], object], seconds: float) -> bool:
+        is_over = poll(lambda: condition() or self._has_lost_ranks(), seconds)
+        if is_over and self._has_lost_ranks() and not condition():
+            raise RanksLostError("a rank has left in the middle of the save")
+        return is_over
 
     def _key(self, topic: str) -> str:
         return f"{self._id}/{topic}"
