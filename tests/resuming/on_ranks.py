@@ -13,6 +13,7 @@ import tempfile
 import time
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -24,6 +25,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import trainmon.resuming.loop
 from tests.resuming.scripts import WithoutTrainmon
+from trainmon.runtime.checkpoints import disk
 
 DATA = torch.linspace(-1, 1, 36 * 4).view(36, 4)
 
@@ -32,12 +34,15 @@ def build(kind, size, is_random):
     torch.manual_seed(0)
     middle = [torch.nn.BatchNorm1d(7), torch.nn.Dropout()] if is_random else []
     model = torch.nn.Sequential(torch.nn.Linear(4, 7), *middle, torch.nn.Linear(7, 2, bias=False))
-    if kind == "fsdp":
-        mesh = dist.init_device_mesh("cpu", (size,))
+    if kind in ("fsdp", "stages", "wrapped"):
+        shape = (2, size // 2) if kind == "stages" else (size,)  # each stage has a model of its own
+        mesh = dist.init_device_mesh("cpu", shape, mesh_dim_names=("stage", "data")[-len(shape) :])
+        mesh = mesh["data"]
         fsdp.fully_shard(model[0], mesh=mesh)
         fsdp.fully_shard(model, mesh=mesh)
-    elif kind in ("ddp", "zero"):
-        model = torch.nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+    elif kind != "plain":
+        options = {"static_graph": kind == "static", "gradient_as_bucket_view": kind == "inner"}
+        model = torch.nn.parallel.DistributedDataParallel(model, broadcast_buffers=False, **options)
     if kind == "zero":
         return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.05)
     return model, torch.optim.AdamW(model.parameters(), lr=0.05)
@@ -52,6 +57,14 @@ def train(rank, size, kind, folder=None, stop_at=None, is_random=True, every=1, 
         DATA, 12 // size, sampler=DistributedSampler(DATA, size, rank, shuffle=False)
     )
     state = {"model": model, "optimizer": optimizer, "own": own}
+    if kind == "inner":
+        state["model"] = model.module
+    if kind == "wrapped":
+        methods = {name: getattr(optimizer, name) for name in ("state_dict", "load_state_dict")}
+        state["optimizer"] = SimpleNamespace(**methods)
+    if options.get("is_unshared"):
+        folder, disk.APPEARING_SECONDS = f"{folder}/{rank}", 0.1
+    state["bank"] = {"scores": (bank := torch.zeros(100_000))}
     if options.get("unfit_rank") == rank:
         own["bad"] = object()
     settings = {"total_epochs": 4, "save_every": options.get("save_every"), "serve": False}
@@ -64,6 +77,9 @@ def train(rank, size, kind, folder=None, stop_at=None, is_random=True, every=1, 
                 seen += batch[:, 0].tolist()
                 (model(batch) - batch[:, :2]).square().mean().backward()
                 own["batches"] += 1
+                bank[1] += rank
+                if own["batches"] == options.get("raise_at"):
+                    raise ZeroDivisionError
                 if own["batches"] == stop_at and rank == size - 1:
                     signal.raise_signal(options.get("signal", signal.SIGTERM))
                 if own["batches"] % every == 0:
@@ -76,6 +92,7 @@ def train(rank, size, kind, folder=None, stop_at=None, is_random=True, every=1, 
                 rec.record(score=abs(epoch - 1))
     tensors = model.state_dict().values()
     whole = [getattr(t, "full_tensor", lambda t=t: t)().flatten().float() for t in tensors]
+    own["bank"] = bank.sum().item()
     return {"weights": torch.cat(whole).tolist(), "own": own, "seen": seen, "next": draw()}
 
 

@@ -329,7 +329,7 @@ def evaluations(job, *, by):
     held_out = DataLoader(Noisy(4), 2, generator=shared)
 
     def evaluate(step):
-        for batch in rec.batches(held_out if by == "callback" else iter(DataLoader(Noisy(4), 2))):
+        for batch in rec.batches(held_out if by == "callback" else iter(held_out)):
             job.model(batch)
             job.moment()
 
@@ -355,11 +355,77 @@ def evaluations(job, *, by):
 def one_step_an_epoch(job):
     data = plain()
     with job.recorder(total_epochs=5) as rec:
-        for epoch in rec.epochs():
-            if epoch:
-                job.learn(data)
+        for _ in rec.epochs():
+            job.learn(data)
             rec.step()
             job.scheduler.step()
+
+
+def chained(job, *, are_seeded=False):
+    options = [{"generator": seeded(seed)} if are_seeded else {} for seed in (1, 2)]
+    parts = [DataLoader(plain()[:6], 3, shuffle=True, **each) for each in options]
+    with job.recorder(total_epochs=2) as rec:
+        for _ in rec.epochs():
+            for batch in rec.batches(itertools.chain(*parts)):
+                job.learn(batch)
+                rec.step()
+
+
+def cycled(job):
+    def cycle():
+        while True:
+            yield from rec.batches(loader)
+
+    loader = DataLoader(plain(), 3, shuffle=True)
+    with job.recorder(total_steps=7) as rec:
+        batches = cycle()
+        for _ in rec.steps():
+            job.learn(next(batches))
+            rec.step()
+
+
+def shuffled_by_the_head(job):
+    data, order = plain(), {"list": list(range(8)), "array": np.arange(8)}
+    with job.recorder({"order": order}) as rec:
+        for _ in rec.epochs():
+            random.shuffle(order["list"])
+            np.random.shuffle(order["array"])
+            for batch in rec.batches(data[order["list"]][order["array"]].split(3)):
+                job.learn(batch)
+                rec.step()
+
+
+def thawed(job):
+    job.model[0].requires_grad_(False)
+    with job.recorder() as rec:
+        for epoch in rec.epochs():
+            if epoch == 1:
+                job.model.requires_grad_(True)
+            for batch in rec.batches(plain().split(4)):
+                job.learn(batch)
+                rec.step()
+
+
+def three_steps_a_batch(job):
+    with job.recorder(total_epochs=2) as rec:
+        for _ in rec.epochs():
+            for batch in rec.batches(plain().split(4)):
+                for _ in range(3):
+                    job.learn(batch)
+                    rec.step()
+
+
+def stopping_early(job):
+    stopping = {"bad_epochs": 0}
+    with job.recorder({"stopping": stopping}, total_epochs=9) as rec:
+        for _ in rec.epochs():
+            if stopping["bad_epochs"] == 2:
+                break
+            for batch in rec.batches(plain().split(4)):
+                job.learn(batch)
+                rec.step()
+            stopping["bad_epochs"] += 1
+            job.moment()
 
 
 def shuffled(data=Noisy, kind=DataLoader, size=3, **options):
@@ -416,5 +482,12 @@ SCRIPTS = {
     "evaluate callback": lambda job: evaluations(job, by="callback"),
     "evaluation after the pass": lambda job: evaluations(job, by="body"),
     "evaluation before the pass": lambda job: evaluations(job, by="head"),
+    "chained": chained,
+    "chained, own generators": partial(chained, are_seeded=True),
+    "cycled": cycled,
+    "shuffled by the head": shuffled_by_the_head,
+    "thawed": thawed,
+    "three steps a batch": three_steps_a_batch,
+    "stopping early": stopping_early,
     "one step an epoch": one_step_an_epoch,
 }

@@ -101,3 +101,15 @@ def test_steps_between_saves_stay_on_the_fast_path(has_tail, recorder, clock):
             rec.step()
             extra["steps"] += has_tail
     assert len(crossings) < 10
+
+
+def test_a_write_that_the_run_leaves_behind_is_given_up(recorder, out, slow_disk):
+    def train():
+        with recorder({"model": counter()}, save_every="1 steps") as rec:
+            rec.step()
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train()
+    slow_disk.is_open.set()
+    eventually(lambda: not list(out.iterdir()))

@@ -66,6 +66,11 @@ def test_a_checkpoint_has_only_the_scores_of_its_own_step(recorder, out):
     ]
 
 
+def test_a_run_that_ends_before_its_first_evaluation_gets_no_warning(count, out, caplog):
+    count(2, checkpoints=Checkpoints(out, best="min eval_loss"))
+    assert "best=" not in caplog.text
+
+
 def test_a_goal_that_no_scalar_has_is_warned_of(recorder, out, caplog):
     train(recorder, Checkpoints(out, best="min val_loss"), "callback", 2, is_wrapped=False)
     assert caplog.text.count("best= names 'val_loss', but the scalars are: loss, eval_loss") == 1

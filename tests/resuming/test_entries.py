@@ -45,6 +45,7 @@ VALUES = [
     torch.bfloat16,
     torch.ones(2, dtype=torch.bfloat16),
     torch.ones(1).expand(3),
+    torch.nn.Parameter(torch.ones(1)),
     torch.tensor([1j]).conj(),
     torch.eye(2).to_sparse(),
 ]
@@ -240,3 +241,39 @@ def test_state_and_checkpoints_go_together(arguments, message):
 def test_a_save_by_the_loop_cannot_stand_in_for_the_recorders(recorder):
     with recorder({"model": MODEL}) as rec, pytest.raises(RuntimeError, match="request_checkpoint"):
         rec.saving()
+
+
+def test_a_scripted_model_resumes(carry):
+    saved, resumed = (torch.jit.trace(layers().eval(), torch.ones(1, 2)) for _ in range(2))
+    carry({"model": saved}, {"model": resumed})
+    assert torch.equal(saved(torch.ones(1, 2)), resumed(torch.ones(1, 2)))
+
+
+def test_a_model_that_saves_only_a_part_of_itself_resumes_that(carry, recorder):
+    def make(key="bias"):
+        model = torch.nn.Linear(1, 1)
+        model.state_dict = lambda: {key: model.bias.detach()}
+        return model
+
+    saved, resumed = make(), make()
+    carry({"model": saved}, {"model": resumed})
+    assert (resumed.bias == saved.bias, resumed.weight == saved.weight) == (True, False)
+    with pytest.raises(TypeError, match="does not know"):
+        recorder({"model": make("renamed")})
+
+
+def test_an_optimizers_state_keeps_a_finer_dtype_than_its_parameters(carry):
+    weights = [torch.nn.Parameter(torch.ones(1, dtype=torch.bfloat16)) for _ in range(2)]
+    saved, resumed = (torch.optim.SGD([weight]) for weight in weights)
+    saved.state[weights[0]]["master"] = torch.tensor([1.0001])
+    carry({"optimizer": saved}, {"optimizer": resumed})
+    assert torch.equal(resumed.state[weights[1]]["master"], torch.tensor([1.0001]))
+
+
+def test_an_optimizer_with_its_parameters_in_another_order_does_not_fit(carry):
+    def make(order):
+        model = layers()
+        return {"model": model, "optimizer": torch.optim.SGD(list(model.parameters())[::order])}
+
+    with pytest.raises(ValueError, match=r"'optimizer'.*parameter 0 of 'model' where"):
+        carry(make(1), make(-1))

@@ -1,11 +1,18 @@
 """Stopped at any moment and run again, a script ends as it does without trainmon."""
 
+import random
+
 import pytest
+import torch
+from torch.utils.data import DataLoader, random_split
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.resuming.scripts import SCRIPTS, Job, over, plain, shuffled, with_generator
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+
+# The first step is saved before the loop has shown that work follows it.
+IN_THE_FIRST_TAIL = {"work after step": [2], "three steps a batch": [2, 3]}
 
 
 @pytest.mark.parametrize(
@@ -15,17 +22,17 @@ pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.s
 def test_an_upset_at_each_moment(name, upset, save_every, tmp_path):
     reference = Job(SCRIPTS[name]).run()
     for moment in range(1, reference.moments + 1):
-        if (name, upset, moment) == ("work after step", "kill", 2):
-            continue  # the first step is saved before the loop has shown that work follows it
+        if upset == "kill" and moment in IN_THE_FIRST_TAIL.get(name, ()):
+            continue
         job = Job(SCRIPTS[name], tmp_path / str(moment), {moment: upset}, save_every=save_every)
         assert job.run().weights() == reference.weights(), f"at moment {moment}"
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_signals_in_every_process(name, tmp_path):
+def test_signals_in_every_process(name, tmp_path, caplog):
     reference = Job(SCRIPTS[name]).run()
     job = Job(SCRIPTS[name], tmp_path, dict.fromkeys(range(1, 40, 3), "signal")).run()
-    assert job.processes > 1
+    assert (job.processes > 1, differences(caplog)) == (True, [])
     assert (job.weights(), job.trained_on) == (reference.weights(), reference.trained_on)
 
 
@@ -87,3 +94,56 @@ def test_an_epoch_that_does_without_batches_starts_over_and_says_so(tmp_path, ca
     assert [batch[0] for batch in job.trained_on] == [0, 2, 0, 2, 4, 6]
     [said] = differences(caplog)
     assert "the epoch starts over" in said
+
+
+def test_a_loader_that_the_loop_cycles_by_itself_starts_over_and_says_so(tmp_path, caplog):
+    def script(job):
+        with job.recorder(total_steps=4) as rec:
+            batches = iter(DataLoader(plain(), 2))
+            for _ in rec.steps():
+                job.learn(next(batches))
+                rec.step()
+
+    Job(script, tmp_path, {2: "signal"}).run()
+    [said] = differences(caplog)
+    assert "a loader's pass starts over" in said
+
+
+class ShufflesInPlace(list):
+    def __iter__(self):
+        random.shuffle(self)
+        return super().__iter__()
+
+
+def test_an_order_that_depends_on_what_is_not_saved_is_noticed(tmp_path, caplog):
+    script = over(lambda: DataLoader(plain(), 3, sampler=ShufflesInPlace(range(8))))
+    Job(script, tmp_path, {5: "signal"}).run()
+    [said] = differences(caplog)
+    assert "samples may be missed or repeated" in said
+
+
+@pytest.mark.parametrize("is_split_seeded", [False, True])
+def test_an_unseeded_split_of_the_data_is_noticed(is_split_seeded, tmp_path, caplog):
+    def split():
+        torch.manual_seed(next(seeds))
+        generator = torch.Generator() if is_split_seeded else torch.default_generator
+        return DataLoader(random_split(plain(), [6, 2], generator)[0], 3)
+
+    seeds = iter(range(9))
+    Job(over(split), tmp_path, {3: "signal"}).run()
+    said = differences(caplog)
+    assert ["another part of the data" in text for text in said] == [True] * (not is_split_seeded)
+
+
+@pytest.mark.slow
+def test_a_validation_loader_with_persistent_workers_draws_no_second_seed(tmp_path):
+    def script(job):
+        held_out = DataLoader(plain(), 8, num_workers=1, persistent_workers=True)
+        with job.recorder() as rec:
+            for _ in rec.epochs():
+                for batch in rec.batches([plain()]):
+                    job.learn(batch)
+                    rec.step()
+                list(held_out)
+
+    assert Job(script, tmp_path, {2: "signal"}).run().weights() == Job(script).run().weights()

@@ -102,14 +102,17 @@ def test_a_run_does_not_start_afresh_where_every_checkpoint_is_damaged(count, ou
     assert files_in(out) == before
 
 
-def test_a_file_that_cannot_be_reached_is_not_taken_for_damage(count, out, monkeypatch):
+@pytest.mark.parametrize(
+    "error", [PermissionError(13, "Permission denied"), RuntimeError("can't allocate memory")]
+)
+def test_a_file_that_cannot_be_read_here_is_not_taken_for_damage(error, count, out, monkeypatch):
     def refuse(path, **options):
-        raise PermissionError(13, "Permission denied")
+        raise error
 
     count(1)
     count(2)
     monkeypatch.setattr(torch, "load", refuse)
-    with pytest.raises(PermissionError):
+    with pytest.raises(type(error)):
         count(3)
     assert Checkpoints(out).latest().name == "step-00000002"
 
@@ -261,3 +264,16 @@ def test_a_run_saves_by_time_unless_that_is_turned_off(save_every, saves, record
         clock.advance(600)
         rec.step()
     assert rec.status().counters.checkpoints["time"] == saves
+
+
+def test_checkpoints_that_have_lost_their_markers_are_not_passed_over_in_silence(
+    count, out, caplog
+):
+    count(1)
+    count(2)
+    (out / "step-00000002/.trainmon-checkpoint.json").unlink()
+    assert count(1) == []
+    assert "passing over" in caplog.text
+    (out / "step-00000001/.trainmon-checkpoint.json").write_text("")
+    with pytest.raises(ValueError, match="the marker is missing or damaged"):
+        count(3)

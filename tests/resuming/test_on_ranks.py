@@ -57,14 +57,38 @@ def said(ranks, words):
     return [line for line in ranks[0]["log"] if words in line]
 
 
-@pytest.mark.parametrize("kind", ["ddp", "zero", *SHARDED])
-def test_each_rank_gets_its_own_generators_buffers_and_dicts_back(run, kind, tmp_path):
-    for stop_at in (2, 6):
-        assert outcome(run(2, kind, tmp_path, stop_at=stop_at))[0][1]["batches"] < 12
-    resumed = run(2, kind, tmp_path)
-    assert outcome(resumed) == outcome(run(2, kind))
+# On two ranks, the order of a sum makes no difference.
+JOBS = [(2, "zero"), (3, "ddp"), (4, "inner")]
+if SHARDED:
+    JOBS += [(3, "fsdp"), (2, "wrapped"), (4, "stages")]
+
+
+@pytest.mark.parametrize(("size", "kind"), JOBS)
+def test_a_job_resumes_bit_for_bit_with_what_each_rank_has_of_its_own(run, size, kind, tmp_path):
+    for stop_at in (1, 6):
+        assert outcome(run(size, kind, tmp_path, stop_at=stop_at))[0][1]["batches"] < 12
+    resumed = run(size, kind, tmp_path)
+    assert outcome(resumed) == outcome(run(size, kind))
     assert len(said(resumed, "resumed at")) == 1
     assert not said(resumed, "bit for bit")
+
+
+def test_ddp_whose_buckets_cannot_be_restored_says_so(run, tmp_path):
+    run(3, "static", tmp_path, stop_at=3)
+    assert said(run(3, "static", tmp_path), "DDP rounds the sum")
+
+
+def test_a_folder_that_the_ranks_do_not_share_is_found_before_the_first_step(run, tmp_path):
+    assert all(
+        "must share it" in rank["error"] for rank in run(2, "ddp", tmp_path, is_unshared=True)
+    )
+
+
+@pytest.mark.parametrize("kind", ["ddp", *SHARDED])
+def test_the_save_in_flight_outlasts_an_exception(run, kind, tmp_path):
+    ranks = run(2, kind, tmp_path, save_every="4 steps", raise_at=5)
+    assert [rank["error"] for rank in ranks] == ["ZeroDivisionError: "] * 2
+    assert Checkpoints(tmp_path).latest().name == "step-00000004"
 
 
 @pytest.mark.parametrize("kind", ["ddp", *SHARDED])

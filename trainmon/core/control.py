@@ -59,6 +59,7 @@ Boundary = Literal[
 _SAVE_IS_SEEN = ("step", "tail_end", "between", "exit")
 
 IGNORED_SIGNAL_SECONDS = 10.0
+MAX_DEFERRALS = 1000  # steps of one iteration, for whose end a save or a stop waits
 _NOT_SAVED = (
     "nothing was saved: the Recorder has no `save` callback, and the loop did not answer Due.save "
     "with `with rec.saving():`"
@@ -110,7 +111,7 @@ class Control:
         self._offers: dict[Kind, _Offer] = {}
         self._logged_step: int | None = None
         self._bodies_done = 0
-        self._defers = False
+        self._defers, self._deferrals = False, 0
         self._signal_answered_at = math.inf
 
     # Deciding.
@@ -118,8 +119,8 @@ class Control:
     def on(self, boundary: Boundary, intents: Intents, now: float) -> Iterator[Action]:
         """The actions for this boundary. Record the outcome of each before taking the next."""
         self._now = now
-        # A stop waits for the iteration's end only until the next step.
-        defers = self._defers and boundary == "step" and not of_kind(self._due, "stop")
+        defers = boundary == "step" and self._defers and self._deferrals < MAX_DEFERRALS
+        self._deferrals = self._deferrals + 1 if defers and self.has_save_or_stop_due else 0
         if boundary in ("step", "substep"):
             self._withdraw_offers()
             yield from self._object_to_ignored_stop()

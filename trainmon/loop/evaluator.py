@@ -35,7 +35,7 @@ class Listener(Protocol):
     def generators(self) -> Iterable[Any]:
         """More of them to put back after an evaluation that the script does not have."""
 
-    def on_evaluation_pass(self, loader: object) -> None: ...
+    def before_pass(self, loader: object) -> None: ...
 
     def on_scores(self, names: Iterable[str]) -> None:
         """Every rank has finished the callback."""
@@ -92,7 +92,7 @@ class Evaluator:
         self._passes = step, self._passes[1] + 1 if self._passes[0] == step else 1
         limit = run.peers.batch_limit(str(self._passes), evaluation.quorum or 1)
         if self.listener:
-            self.listener.on_evaluation_pass(iterable)
+            self.listener.before_pass(iterable)
         evaluation.undo.enter_context(random_state_kept(iterable))
         began, length = run.clock(), loaders.declared_length(iterable)
         for done, batch in enumerate(iterable):

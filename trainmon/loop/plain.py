@@ -248,7 +248,12 @@ class PlainLoop:
         elif done and not is_restored:
             return self._skip(loader, done, may_jump=skip == "indices")
         is_spent = may_be_spent and not done and (is_restored or not skip)
-        return loaders.once_more_if_empty(loader) if is_spent else loader
+        if is_spent or done:
+            return loaders.once_more_if_empty(loader) if is_spent else loader
+        return self._from_the_start(loader, replayed=0)
+
+    def _from_the_start(self, loader: Iterable[T], *, replayed: int) -> Iterable[T]:
+        return loader
 
     def _has_own_place(self, loader: object) -> bool:
         return loaders.keeps_own_place(loader)
@@ -263,7 +268,11 @@ class PlainLoop:
         report_at = began + _FIRST_SKIP_REPORT_SECONDS
         with run.pausing("startup"):
             skipped = min(batches, position.declared_batches or 0) if may_jump and can_jump else 0
-            source = jumping.jump(loader, skipped) if skipped else iter(loader)
+            source = (
+                jumping.jump(loader, skipped)
+                if skipped
+                else iter(self._from_the_start(loader, replayed=batches))
+            )
             for _ in islice(source, batches - skipped):
                 skipped += 1
                 run.timeline.marked = now = run.clock()

@@ -44,6 +44,7 @@ class _Write:
 class Saver:
     def __init__(self, run: Run, callback: Callable[[int], object] | None) -> None:
         self._run, self.callback = run, callback
+        self.needs_no_loop = False  # a write ends without any collective of the script's
         self._write: _Write | None = None
 
     def save(self) -> None:
@@ -90,8 +91,8 @@ class Saver:
             self._agree(write)
 
     def wait_after_error(self) -> None:
-        """A save that is under way may yet keep the work. No rank can wait for another now."""
-        if (write := self._write) and self._run.peers.size == 1:
+        """A save that is under way may yet keep the work. No rank can meet another now."""
+        if (write := self._write) and (self._run.peers.size == 1 or self.needs_no_loop):
             with self._run.pausing("save"):
                 self._wait(write, _WAIT_AFTER_ERROR_SECONDS)
 

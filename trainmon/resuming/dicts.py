@@ -35,7 +35,7 @@ def refill(live: Any, stored: Any, key: Key, kept: Set[Key]) -> Any:
     if not ((len(key) == 1 or key in kept) and _fits(live, stored)):
         return stored
     if isinstance(live, torch.Tensor):
-        live.detach().copy_(stored)
+        live.detach().copy_(stored.detach())
     elif isinstance(live, np.ndarray):
         live[...] = stored
     elif isinstance(live, set):

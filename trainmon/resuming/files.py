@@ -8,10 +8,11 @@ An entry whose name begins with a dot is trainmon's own, and has no file to itse
 """
 
 import errno
+import io
 import pickle
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -108,18 +109,25 @@ def pack(
     return parcel
 
 
-def write(folder: Path, parcel: Parcel, rank: int, shards: "Shards | None") -> None:
+def write(
+    folder: Path,
+    parcel: Parcel,
+    rank: int,
+    shards: "Shards | None",
+    is_given_up: Callable[[], bool],
+) -> None:
     if shards:  # first, as the other ranks would wait in it for one that has failed
         shards.write(folder, parcel["shards"])
     for name, root in parcel["whole"].items():
-        _save(root, folder / f"{name}.pt")
-    for path in folder.glob(f"__{rank}_*.distcp"):
+        _save(root, folder / f"{name}.pt", is_given_up)
+    metadata = [folder / ".metadata"] if shards and rank == 0 else []
+    for path in (*folder.glob(f"__{rank}_*.distcp"), *metadata):
         parcel["part"]["shard_checksums"][path.name] = _checksum(path)
     (folder / _OURS).mkdir(exist_ok=True)
-    _save(parcel["part"], _part_path(folder, rank))
+    _save(parcel["part"], _part_path(folder, rank), is_given_up)
 
 
-def read(folder: Path, rank: int, ranks: int) -> Contents:
+def read(folder: Path, rank: int, ranks: int, only: Collection[str] | None = None) -> Contents:
     """Raises DamagedError. The ranks share the checking, so all must hear each one's verdict."""
     if not (folder / _OURS).exists() and (folder / "state.pt").exists():
         return _read_from_callback(folder / "state.pt")
@@ -128,13 +136,15 @@ def read(folder: Path, rank: int, ranks: int) -> Contents:
     for writer in range(rank, first["ranks"], ranks):
         part = _read_part(folder, writer, check=True) if writer else first
         own = part if writer == rank else own
-        for name, checksum in part["shard_checksums"].items():
+        for name, checksum in part["shard_checksums"].items() if only is None else ():
             with _reading(folder / name):
                 if _checksum(folder / name) != checksum:
                     raise ValueError("its checksum is wrong")
 
     contents = Contents(first["ranks"], {}, own["traits"], first["split"])
     for name, base in first["pieces"].items():
+        if not (only is None or name in only or name.startswith(".")):
+            continue
         root, in_shards = base["root"], base["in_shards"]
         if not (in_shards or name.startswith(".")):
             root = _load(folder / f"{name}.pt", check=rank == 0)
@@ -185,9 +195,25 @@ def _part_path(folder: Path, rank: int) -> Path:
     return folder / _OURS / f"rank-{rank}.pt"
 
 
-def _save(root: Any, path: Path) -> None:
-    with path.open("wb") as file:  # given a path, torch would not say that the disk is full
-        torch.save(root, file)
+class _File(io.BufferedWriter):
+    """Given a path instead, torch would not say that the disk is full, and could not be stopped."""
+
+    def __init__(self, path: Path, is_given_up: Callable[[], bool]) -> None:
+        super().__init__(io.FileIO(path, "w"))
+        self._is_given_up = is_given_up
+
+    def write(self, data: Any) -> int:
+        if self._is_given_up():
+            raise InterruptedError("the run ended first")
+        return super().write(data)
+
+
+def _save(root: Any, path: Path, is_given_up: Callable[[], bool]) -> None:
+    with _File(path, is_given_up) as file:
+        try:
+            torch.save(root, file)
+        except RuntimeError as error:  # it stumbles as it closes the archive, and hides the cause
+            raise error.__context__ or error from None
 
 
 def _load(path: Path, *, check: bool) -> Any:
@@ -207,10 +233,11 @@ def _reading(path: Path) -> Iterator[None]:
     except FileNotFoundError:
         raise DamagedError(f"{path.name} is missing") from None
     except pickle.UnpicklingError:
-        raise DamagedError(f"{path.name} holds more than tensors and plain values") from None
+        allowed = "tensors, plain values and the classes given to add_safe_globals"
+        raise DamagedError(f"{path.name} holds more than {allowed}") from None
     except Exception as error:
         is_unreachable = isinstance(error, OSError) and error.errno != errno.EINVAL
-        if is_unreachable or isinstance(error, MemoryError):
+        if is_unreachable or isinstance(error, MemoryError) or "allocate memory" in str(error):
             raise
         raise DamagedError(f"{path.name} can't be read: {error!s:.200}") from None
 

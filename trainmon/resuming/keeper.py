@@ -1,8 +1,9 @@
 """What goes into a run's checkpoints, and how a new process takes it up again."""
 
+import copy
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,12 @@ from trainmon.core.status import Checkpoint
 from trainmon.loop import resume
 from trainmon.loop.dispatcher import Dispatcher
 from trainmon.loop.run import Run
-from trainmon.resuming import digests, entries
+from trainmon.resuming import digests, entries, staging
+from trainmon.resuming.buckets import Buckets
 from trainmon.resuming.files import RECORDER
 from trainmon.resuming.fitting import Found
-from trainmon.resuming.optimizers import Gradients
+from trainmon.resuming.optimizers import Frozen, Gradients
+from trainmon.resuming.other_loaders import OtherLoaders
 from trainmon.resuming.replay import INEXACT, Replay
 from trainmon.resuming.scores import Scores
 from trainmon.resuming.store import Store
@@ -25,7 +28,7 @@ from trainmon.runtime import loaders, randomness
 from trainmon.runtime.checkpoints import Folder
 from trainmon.runtime.distributed.peers import RanksLostError
 
-_REPLAY, _GRADIENTS, _SHAPE = ".replay", ".gradients", ".shape"
+_REPLAY, _GRADIENTS, _BUCKETS = ".replay", ".gradients", ".buckets"
 
 
 class Keeper:
@@ -39,28 +42,37 @@ class Keeper:
         self._store, self.scores = Store(run, folder, state), Scores(run, folder)
         self.replay = Replay(state, run.warn)
         # What the loop has shown of itself, in this process or an earlier one.
-        self.shape = {"has_tail": False, "uses_steps": False, "is_in_bare_epoch": False}
+        self.shape = dict.fromkeys(
+            ("has_tail", "uses_steps", "is_in_bare_epoch", "is_in_pass", "has_stray_pass"), False
+        )
         self.is_exact = False  # it has resumed from a checkpoint that has the random state
         self.is_resized = False  # that was made on another number of ranks
-        self._saved_step: int | None = None
+        self.saved_step: int | None = None
         self._marked: dict[str, Tree] = {}
+        self._before_head: dict[str, tuple[Any, ...]] = {}
+        self._frozen, self._buckets = Frozen({}), Buckets({})
+        self._other_loaders, self._stack = OtherLoaders(), ExitStack()
 
     def open(self) -> None:
-        self._dispatcher.saver.callback = self._save
+        self._dispatcher.saver.callback, self._dispatcher.saver.needs_no_loop = self._save, True
         self._dispatcher.evaluator.listener = self
+        self._stack.callback(self._store.close)
         self._store.open()
+        self._frozen, self._buckets = Frozen(self._state), Buckets(self._state)
+        self._stack.enter_context(self._other_loaders.watching(self.replay.begin_other_pass))
         if found := self._store.find():
             self._resume(found)
 
     def close(self) -> None:
         """Lets go of the script's objects too."""
-        self._store.close()
-        self._state, self._marked = {}, {}
+        self._stack.close()
+        self._state, self._marked, self._before_head = {}, {}, {}
+        self._frozen, self._buckets = Frozen({}), Buckets({})
         self.replay = Replay({}, self._run.warn)
 
     @property
     def has_saved_this_step(self) -> bool:
-        return self._saved_step == self._run.position.step
+        return self.saved_step == self._run.position.step
 
     def has_loader(self) -> bool:
         return any(map(entries.is_loader, self._state.values()))
@@ -68,14 +80,30 @@ class Keeper:
     def mark(self) -> None:
         """A resume comes back to here, if a stop cuts an evaluation before the next batch or step.
 
-        Tensors are not copied, so this undoes only the likes of a scheduler's step.
+        Large tensors are not copied, so this undoes only the likes of a scheduler's step.
         """
         things = {n: t for n, t in self._things().items() if not entries.is_module(t)}
-        del things[_GRADIENTS]
-        self._marked = _dump_what_can_be(things)
+        del things[_GRADIENTS], things[_BUCKETS]
+        self._marked = {
+            name: staging.copy_if_small(tree) if entries.is_dict(things[name]) else tree
+            for name, tree in _dump_what_can_be(things).items()
+        }
 
     def forget_mark(self) -> None:
         self._marked = {}
+
+    def note_head(self) -> None:
+        """Keeps what the epoch's head has found in the dicts that it has changed since the mark."""
+        dicts = {n: t for n, t in self._state.items() if entries.is_dict(t) and n in self._marked}
+        self._before_head.clear()
+        for name, now in _dump_what_can_be(dicts).items():
+            if digests.fingerprint(now.root) != digests.fingerprint(self._marked[name].root):
+                self._before_head[name] = tuple(self._marked[name])
+
+    def undo_head(self) -> None:
+        """So that the head of a resumed epoch builds its data from the same values."""
+        for name, tree in copy.deepcopy(self._before_head).items():
+            entries.load(self._state[name], name, Tree(*tree), self._store.kept())
 
     def fingerprints(self, *, with_randomness: bool) -> dict[str, int]:
         def is_random(thing: object) -> bool:
@@ -87,7 +115,7 @@ class Keeper:
 
     def reload(self, names: Collection[str]) -> None:
         self._dispatcher.saver.finish()
-        if found := self._store.find():
+        if found := self._store.find(only=names):
             self._store.load(found, self._state, names)
 
     def ask(self, intent: Intent) -> None:
@@ -122,8 +150,8 @@ class Keeper:
     def generators(self) -> Iterable[Any]:
         return self.replay.generators().values()
 
-    def on_evaluation_pass(self, loader: object) -> None:
-        self.replay.begin_evaluation_pass(loader)
+    def before_pass(self, loader: object) -> None:
+        self.replay.begin_other_pass(loader)
 
     def on_scores(self, names: Iterable[str]) -> None:
         self.scores.note(names)
@@ -131,11 +159,14 @@ class Keeper:
         self.ask_to_save_if_best()
 
     def _save(self, step: int) -> Path | Future[Path]:
-        self._saved_step = step
+        self.saved_step = step
         return self._write(is_aside=False)
 
     def _write(self, *, is_aside: bool) -> Path | Future[Path]:
         run = self._run
+        self._buckets.learn_orders()
+        is_stray = self._other_loaders.is_one_in_mid_pass and not self.shape["is_in_pass"]
+        self.shape["has_stray_pass"] = is_stray
         things = self._things() | {RECORDER: resume.dump(run, self._dispatcher).dump()}
         if not run.position.carries_gradients:
             del things[_GRADIENTS]
@@ -145,8 +176,15 @@ class Keeper:
             return self._store.save(things, self.scores.current(), is_aside=is_aside)
 
     def _things(self) -> dict[str, Any]:
-        gradients = Gradients(self._state)
-        return {**self._state, _REPLAY: self.replay, _GRADIENTS: gradients, _SHAPE: self.shape}
+        return {
+            **self._state,
+            _REPLAY: self.replay,
+            _GRADIENTS: Gradients(self._state),
+            _BUCKETS: self._buckets,
+            ".frozen": self._frozen,
+            ".before_head": self._before_head,
+            ".shape": self.shape,
+        }
 
     def _resume(self, found: Found) -> None:
         run, entry, contents = self._run, found.entry, found.contents
@@ -159,7 +197,9 @@ class Keeper:
         stale = {n for n, thing in things.items() if self.is_resized and entries.is_loader(thing)}
 
         seeded, own = self.replay.moment(), self.replay.fingerprints()
-        self._store.load(found, things, contents.entries.keys() - stale)
+        if self.is_exact and not self.is_resized:  # first, in case its backward pass runs hooks
+            self._store.load(found, things, {_BUCKETS})
+        self._store.load(found, things, contents.entries.keys() - stale - {_BUCKETS})
         if self.is_resized:
             self.replay.forget_loader()
             first = run.peers.share(own)
@@ -182,11 +222,15 @@ class Keeper:
             return "a `save` callback wrote the checkpoint, so it has no random state"
         if self.shape["is_in_bare_epoch"]:
             return "the epoch starts over, as its batches do not come from rec.batches()"
+        if self.shape["has_stray_pass"]:
+            return "a loader's pass starts over, as its batches do not come from rec.batches()"
         if self.is_resized:
             return (
                 f"the number of ranks has gone from {found.contents.ranks} to "
                 f"{self._run.peers.size}, so their batches and random numbers differ"
             )
+        if not self._buckets.are_restorable:
+            return "with these options, DDP rounds the sum of the first gradients in another way"
         return None
 
 

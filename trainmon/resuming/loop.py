@@ -34,7 +34,7 @@ class ResumingLoop(PlainLoop):
         self._open_pass = 0  # its number
         self._yielded_step: int | None = None  # by steps()
         self._is_in_tail = False  # of a step that left the fast path
-        self._before_tail: dict[str, int] | None = None
+        self._before_tail: tuple[int, dict[str, int]] | None = None  # the step and the state
         self._before_head: dict[str, int] | None = None  # of the epoch that was resumed
 
     def open(self) -> None:
@@ -98,14 +98,16 @@ class ResumingLoop(PlainLoop):
         keeper.replay.drop_present()
         keeper.forget_mark()
         is_bare = keeper.shape["is_in_bare_epoch"] = self._is_in_bare_epoch
+        keeper.shape["is_in_pass"] = bool(self._open_pass)
         is_iterating = bool(self._open_pass) or self._yielded_step is not None
-        is_whole_epoch = is_bare and position.steps_per_epoch() == 1
+        is_first_of_body = self._body is not None and position.step == self._body[0] + 1
+        is_whole_epoch = is_bare and is_first_of_body and position.steps_per_epoch() in (None, 1)
         run.control.defer_to_tail(is_whole_epoch or (is_iterating and keeper.shape["has_tail"]))
         due = super().after_step(now)
         if is_iterating:
             self._is_in_tail = True
             if keeper.has_saved_this_step or (run.steps_here == 1 and not keeper.shape["has_tail"]):
-                self._before_tail = keeper.fingerprints(with_randomness=True)
+                self._watch_tail()
         elif due.stop and not is_whole_epoch:
             self._end_if_stopped()
         elif position.is_drained:
@@ -154,10 +156,13 @@ class ResumingLoop(PlainLoop):
         keeper.replay.rewind_to_epoch_start()
         if not run.control.due.evaluate:  # or the head has new work to do, which must stand
             self._before_head = keeper.fingerprints(with_randomness=False)
+            keeper.undo_head()
 
     def _end_head(self) -> None:
         """The head is the body's code before the pass. A resumed epoch has had it once already."""
         run, keeper = self._run, self._keeper
+        if self._is_in_bare_epoch and not self._resumes_in_mid_epoch:
+            keeper.note_head()
         keeper.forget_mark()
         keeper.replay.return_to_present()
         before, self._before_head = self._before_head, None
@@ -181,7 +186,7 @@ class ResumingLoop(PlainLoop):
             keeper.replay.end_pass()
             keeper.mark()
         elif keeper.has_saved_this_step and self._yielded_step is None:
-            self._before_tail = keeper.fingerprints(with_randomness=True)
+            self._watch_tail()
 
     def _end_body(self) -> None:
         keeper = self._keeper
@@ -197,18 +202,26 @@ class ResumingLoop(PlainLoop):
 
     def _end_tail(self) -> None:
         self._is_in_tail = False
+        first_step = self._before_tail[0] if self._before_tail else 0
         if self._tail_has_changed_state():
             self._keeper.shape["has_tail"] = True
-            if self._keeper.has_saved_this_step:
+            if (self._keeper.saved_step or 0) >= first_step:
                 self._keeper.ask("save:again")
         if self._run.control.has_save_or_stop_due:  # or the next step could not take the fast path
             self._dispatcher.cross("tail_end")
+
+    def _watch_tail(self) -> None:
+        """An iteration may have several steps, and then its tail begins at the first."""
+        self._before_tail = self._before_tail or self._state_now()
+
+    def _state_now(self) -> tuple[int, dict[str, int]]:
+        return self._run.position.step, self._keeper.fingerprints(with_randomness=True)
 
     def _tail_has_changed_state(self) -> bool:
         before, self._before_tail = self._before_tail, None
         if before is None:
             return False
-        has_changed = before != self._keeper.fingerprints(with_randomness=True)
+        has_changed = before != self._state_now()
         return bool(self._run.peers.maximum("end an iteration", [has_changed])[0])
 
     def _end_if_stopped(self) -> None:
@@ -244,6 +257,9 @@ class ResumingLoop(PlainLoop):
             end = replay.end_of_pass(loader, replays=replays) if is_spent and skip else ()
         deque(end, maxlen=0)
         return source
+
+    def _from_the_start(self, loader: Iterable[T], *, replayed: int) -> Iterable[T]:
+        return self._keeper.replay.follow(loader, replayed)
 
     def _has_own_place(self, loader: object) -> bool:
         keeper, source = self._keeper, loaders.unwrapped(loader)

@@ -79,6 +79,22 @@ class Gradients:
             self.parameters[index].grad = gradient.to(self.parameters[index].device)
 
 
+class Frozen:
+    """The parameters that the script has frozen or thawed since the start, as at some epoch."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self._parameters = Gradients(state).parameters
+        self._at_start = [parameter.requires_grad for parameter in self._parameters]
+
+    def state_dict(self) -> dict[int, bool]:
+        now = enumerate(parameter.requires_grad for parameter in self._parameters)
+        return {index: learns for index, learns in now if learns != self._at_start[index]}
+
+    def load_state_dict(self, changes: Mapping[int, bool]) -> None:
+        for index, learns in changes.items():
+            self._parameters[index].requires_grad_(learns)
+
+
 def _describe_shape(parameter: Any) -> str:
     shape = None if torch.nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
     return f"a parameter of shape {shape}"

@@ -27,6 +27,8 @@ class OwnedGenerators:
     def __init__(self) -> None:
         self._seen: dict[str, list[_Seen]] = {}
         self._waiting: dict[str, list[dict[str, Any]]] = {}  # stored, and their loader is to come
+        self._at_first_pass: dict[str, list[Any]] = {}  # the states as each role began this epoch
+        self._present: dict[str, list[Any]] = {}  # of those that are rewound to then
 
     def of(self, role: str) -> list[Any]:
         return [seen.generator for seen in self._seen.get(role, ())]
@@ -55,11 +57,33 @@ class OwnedGenerators:
                     seen.origin = origin
             self._seen[role].append(seen)
 
+    def note_first_pass(self, role: str) -> None:
+        if role not in self._at_first_pass:
+            self._at_first_pass[role] = list(map(randomness.get_state, self.of(role)))
+
+    def forget_first_passes(self) -> None:
+        self._at_first_pass = {}
+
+    def rewind_to_first_pass(self, role: str) -> None:
+        """For a loader that a resume goes through again, such as one inside a chain."""
+        if role in self._at_first_pass and role not in self._present:
+            self._present[role] = list(map(randomness.get_state, self.of(role)))
+            self._set(role, self._at_first_pass[role])
+
+    def return_to_present(self) -> None:
+        while self._present:
+            self._set(*self._present.popitem())
+
     def state_dict(self) -> dict[str, Any]:
-        return self._waiting | {role: list(map(_dump, each)) for role, each in self._seen.items()}
+        seen = {role: list(map(_dump, each)) for role, each in self._seen.items()}
+        return {"roles": self._waiting | seen, "at_first_pass": self._at_first_pass}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._waiting = dict(state)
+        self._waiting, self._at_first_pass = state["roles"], state["at_first_pass"]
+
+    def _set(self, role: str, states: list[Any]) -> None:
+        for generator, state in zip(self.of(role), states, strict=False):
+            randomness.set_state(generator, state)
 
 
 def _dump(seen: _Seen) -> dict[str, Any]:

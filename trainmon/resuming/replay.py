@@ -8,23 +8,40 @@ moments in turn, and only after the done batches are skipped do they return to t
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
 
 from trainmon.resuming import digests, entries, trees
+from trainmon.resuming.fetches import Fetches
 from trainmon.resuming.owned import TRAINING, OwnedGenerators
 from trainmon.runtime import jumping, loaders, randomness
 from trainmon.runtime.isolation import random_state_kept
 
+T = TypeVar("T")
 Moment = dict[str, Any]  # the state of each source of randomness, by its name
 
 
 INEXACT = "this resume is not bit for bit: "
+_OTHER_SPLIT = (
+    "the training set is another part of the data than before. Seed the script before it splits "
+    "the data, or it may now train on what it has validated on"
+)
+_OTHER_ORDER = (
+    "the epoch's first batch is another than before, so samples may be missed or repeated. The "
+    "data or its order depends on something that is not in `state`"
+)
 
 
 class Replay:
     def __init__(self, state: Mapping[str, Any], warn: Callable[[str, str], object]) -> None:
         self._state, self._warn = state, warn
         self._owned = OwnedGenerators()
+        self._fetches = Fetches(partial(warn, INEXACT + _OTHER_ORDER, "order"))
+        self._is_rewound = False
+        self._seed = self._stored_seed = torch.initial_seed()  # they differ in an unseeded script
+        self._split: list[list[int]] | None = None
         self._loader: Any = None  # of the training pass under way, or the last
         self._loader_is_remade = False  # for each pass
         self._waiting_loader_state: Any = None  # until the loop comes with the loader
@@ -59,11 +76,12 @@ class Replay:
     def return_to_present(self) -> None:
         if self._present is not None:
             self.go_to(self._present)
-            self._present = None
+            self._owned.return_to_present()
+            self.drop_present()
 
     def drop_present(self) -> None:
         """The loop has taken a step, so wherever the generators are is the present."""
-        self._present = None
+        self._present, self._is_rewound = None, False
 
     @contextmanager
     def at_present(self) -> Iterator[None]:
@@ -71,7 +89,11 @@ class Replay:
         if self._present is None:
             yield
             return
-        elsewhere, held = self._with_parts(self.moment()), self._present
+        elsewhere, held, was_rewound = (
+            self._with_parts(self.moment()),
+            self._present,
+            self._is_rewound,
+        )
         self.return_to_present()
         try:
             yield
@@ -79,13 +101,16 @@ class Replay:
             now = self._with_parts(self.moment())
             self._present = {name: now[name] for name in now.keys() & held.keys()}
             self.go_to(elsewhere)
+            self._is_rewound = was_rewound
 
     def begin_epoch(self) -> None:
         self._epoch_start = self.moment()
+        self._owned.forget_first_passes()
 
     def rewind_to_epoch_start(self) -> None:
         self.hold_present()
         self.go_to(self._epoch_start)
+        self._is_rewound = True
 
     def begin_pass(self, loader: object, epoch: int) -> None:
         if self._loader_is_remade:
@@ -96,16 +121,27 @@ class Replay:
         self._workers_were_warm = loaders.has_warm_workers(self._loader)
         self._workers_are_warm = self._pass_has_ended = False
         self._pass_start = self._with_parts(self.moment())
+        self._fetches.begin_pass()
 
     def end_pass(self) -> None:
         self._pass_has_ended = True
 
-    def begin_evaluation_pass(self, loader: object) -> None:
-        source = loaders.unwrapped(loader)
-        role = f"evaluation of {loaders.declared_length(source)}"
+    def begin_other_pass(self, loader: object) -> bool:
+        """For any loader. Returns False for the training pass's own."""
+        if (source := loaders.unwrapped(loader)) is self._loader:
+            return False
+        role = f"{loaders.declared_length(source)} batches of {loaders.declared_batch_size(source)}"
         if self._owned.is_waiting(role):  # so the run that was saved had used it
             self._warm_up(source, is_training=False)
         self._owned.meet(role, source, self._state.values(), is_under_way=False)
+        if self._present is None:
+            self._owned.note_first_pass(role)
+        elif self._is_rewound:
+            self._owned.rewind_to_first_pass(role)
+        return True
+
+    def follow(self, loader: Iterable[T], replayed: int) -> Iterable[T]:
+        return self._fetches.follow(loader, replayed, is_comparable=not self._workers_were_warm)
 
     @contextmanager
     def rewound_to_pass_start(self, loader: object, epoch: int, *, replays: bool) -> Iterator[None]:
@@ -114,6 +150,7 @@ class Replay:
             self._warm_up(self._loader)
         self._present = self._with_parts(self.moment()) if replays else self.moment()
         self.go_to({k: v for k, v in self._pass_start.items() if k in self._present})
+        self._is_rewound = True
         try:
             yield
         finally:
@@ -146,6 +183,9 @@ class Replay:
             "epoch_start": self._epoch_start,
             "pass_start": self._pass_start,
             "pass_has_ended": self._pass_has_ended,
+            "seed": self._seed,
+            "split": self._split,
+            "fetches": self._fetches.state_dict(),
             "owned": self._owned.state_dict(),
             "loader": loader_state,
             "loader_is_remade": self._loader_is_remade,
@@ -159,6 +199,8 @@ class Replay:
         self.go_to(state["now"])
         self._epoch_start, self._pass_start = state["epoch_start"], state["pass_start"]
         self._pass_has_ended = state["pass_has_ended"]
+        self._stored_seed, self._split = state["seed"], state["split"]
+        self._fetches.load_state_dict(state["fetches"])
         self._owned.load_state_dict(state["owned"])
         self._waiting_loader_state = state["loader"]
         self._loader_is_remade = state["loader_is_remade"]
@@ -166,7 +208,8 @@ class Replay:
         self._workers_are_warm = state["workers_are_warm"]
 
     def forget_loader(self) -> None:
-        self._waiting_loader_state = None
+        self._waiting_loader_state = self._split = None
+        self._fetches.begin_pass()
 
     def keep_own_seeds(self, seeded: Moment) -> None:
         """A new rank has rank 0's generators, except where the script seeds each rank apart."""
@@ -183,6 +226,10 @@ class Replay:
         if self._loader is not None:
             self._loader_is_remade = source is not self._loader
         self._loader = source
+        split, self._split = self._split, _split_of(source)
+        if self._seed != self._stored_seed and split not in (None, self._split):
+            self._warn(INEXACT + _OTHER_SPLIT, "order")
+        self._stored_seed = self._seed
         self._owned.meet(TRAINING, source, self._state.values(), is_under_way=is_under_way)
         waiting, self._waiting_loader_state = self._waiting_loader_state, None
         if waiting is not None and loaders.keeps_own_place(source):
@@ -218,3 +265,10 @@ class Replay:
     def _with_parts(self, moment: Moment) -> Moment:
         parts = self._parts_in_state().items()
         return moment | {name: copy.deepcopy(part.state_dict()) for name, part in parts}
+
+
+def _split_of(loader: object) -> list[list[int]]:
+    """The first indices of each subset that it draws from."""
+    kinds = torch.utils.data.Subset, torch.utils.data.SubsetRandomSampler
+    subsets = (part for part in loaders.parts(loader) if isinstance(part, kinds))
+    return [[int(index) for index in subset.indices[:32]] for subset in subsets]

@@ -2,20 +2,22 @@
 
 import pickle
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed._tensor import distribute_tensor  # type: ignore[attr-defined]
+from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
+from trainmon.core.events import cause_of
 from trainmon.resuming import trees
-from trainmon.runtime.distributed.store import SAVING_GROUP
+from trainmon.runtime.distributed.store import SAVING_GROUP, store_under
 
 _OF_METADATA = {
     "torch.distributed.checkpoint.metadata": {
@@ -35,11 +37,12 @@ class Shards:
     """
 
     def __init__(self) -> None:
+        self._group = None
+        if not dist.is_initialized():
+            return
         try:
-            is_alone = not dist.is_initialized()
-            self._group = (
-                None if is_alone else dist.new_group(backend="gloo", group_desc=SAVING_GROUP)
-            )
+            timeout = store_under("").timeout  # the script's own, for its process group
+            self._group = dist.new_group(backend="gloo", timeout=timeout, group_desc=SAVING_GROUP)
         except RuntimeError as error:
             raise RuntimeError(
                 "the ranks could not connect to save their shards. Set GLOO_SOCKET_IFNAME to the "
@@ -52,7 +55,8 @@ class Shards:
                 dist.destroy_process_group(self._group)
 
     def write(self, folder: Path, tensors: dict[str, Any]) -> None:
-        save(tensors, storage_writer=_Writer(folder), process_group=self._group)
+        with _naming_the_cause():
+            save(tensors, storage_writer=_Writer(folder), process_group=self._group)
 
     def read(
         self, folder: Path, counterparts: Mapping[str, Callable[[torch.Size], Any]]
@@ -66,7 +70,7 @@ class Shards:
                 tensors[name] = torch.empty_like(like, dtype=dtype)
             else:
                 tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _naming_the_cause():
             warnings.filterwarnings("ignore", "torch.distributed is")  # ... not initialized
             load(tensors, storage_reader=reader, process_group=self._group)
         return tensors
@@ -79,9 +83,19 @@ def spread(tensor: Any, like: Any, *, was_sharded: bool) -> Any:
     return distribute_tensor(tensor, like.device_mesh) if was_sharded else tensor
 
 
+@contextmanager
+def _naming_the_cause() -> Iterator[None]:
+    try:
+        yield
+    except CheckpointException as error:  # which is no Exception, and names only the ranks
+        rank, (cause, _) = min(error.failures.items())
+        raise RuntimeError(f"rank {rank}: {cause_of(cause.__context__ or cause)}") from error
+
+
 class _Writer(FileSystemWriter):
     def __init__(self, folder: Path) -> None:
-        super().__init__(folder, sync_files=False)  # the whole folder is flushed afterwards
+        # The whole folder is flushed afterwards. Copying ahead would touch GPU 0 from every rank.
+        super().__init__(folder, sync_files=False, per_thread_copy_ahead=0)
 
     def storage_meta(self) -> None:
         """It would only name the scratch folder, as an object that the reader would refuse."""

@@ -10,6 +10,7 @@ from trainmon.resuming import trees
 from trainmon.runtime import memory
 
 _ALIGNMENT = 64
+_FEW_VALUES = 1 << 22
 _SHARE_OF_SPARE_MEMORY = 0.8
 
 
@@ -34,6 +35,13 @@ def copy_to_host(root: Any, *, on_every_rank: bool) -> Any:
         else:
             copied[identity] = tensor.to("cpu", copy=True)
     return trees.map_leaves(root, lambda _, leaf: copied.get(_identity(leaf), leaf))
+
+
+def copy_if_small(tree: trees.Tree) -> trees.Tree:
+    if sum(tensor.numel() for tensor in trees.tensors(tree.root).values()) > _FEW_VALUES:
+        return tree
+    root = trees.map_leaves(tree.root, lambda _, t: t.clone() if trees.is_ordinary(t) else t)
+    return trees.Tree(root, tree.notes)
 
 
 def _identity(leaf: Any) -> object:

@@ -3,7 +3,7 @@
 import threading
 import traceback
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from trainmon.resuming import entries, files, fitting, sharing, staging
 from trainmon.resuming.dicts import Originals
 from trainmon.resuming.files import DamagedError, Parcel
 from trainmon.resuming.fitting import Found, Layout, blaming
-from trainmon.resuming.trees import Tree
+from trainmon.resuming.trees import Key, Tree
 from trainmon.runtime.checkpoints import Entry, Folder
 from trainmon.runtime.distributed.peers import world_size
 from trainmon.runtime.futures import in_background
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _KEPT = ".kept"
+_GIVE_UP_SECONDS = 2.0
 
 
 class Store:
@@ -35,26 +36,42 @@ class Store:
         self._run, self._folder, self._state = run, folder, state
         self._stack = ExitStack()
         self._shards: Shards | None = None
+        self._claim_name = ""
+        self._is_closed = threading.Event()
+        self._writing: Future[None] | None = None
         self._originals = Originals({})
 
     def open(self) -> None:
         """Finds out now whatever would keep the first save from working."""
         self._together("check the folder", self._folder.check_writable)
         self._together("claim the folder", self._claim)
+        if self._run.peers.size > 1:
+            name = self._run.peers.share(self._claim_name)
+            self._together("find the claim", partial(self._folder.check_shared, name))
         self._pack(self._state)
         self._originals = Originals({n: t for n, t in self._state.items() if entries.is_dict(t)})
 
     def close(self) -> None:
-        self._state, self._originals = {}, Originals({})
+        """A write that is left, as after a second Ctrl-C, would abort the interpreter's exit."""
+        self._is_closed.set()
+        if self._writing:
+            wait([self._writing], _GIVE_UP_SECONDS)
+        self._state, self._originals, self._writing = {}, Originals({}), None
         self._stack.close()
+
+    def kept(self) -> set[Key]:
+        return set(self._originals.kept())
 
     def save(
         self, things: Mapping[str, Any], scalars: Mapping[str, float], *, is_aside: bool = False
     ) -> Path | Future[Path]:
         peers = self._run.peers
-        parcel, shards = self._pack({**things, _KEPT: {"keys": self._originals.kept()}})
+        parcel, shards = self._pack({**things, _KEPT: {"keys": list(self.kept())}})
         try:
-            held, is_copy = [staging.copy_to_host(parcel, on_every_rank=bool(shards))], True
+            held, is_copy = (
+                [staging.copy_to_host(parcel, on_every_rank=bool(shards or peers.rank))],
+                True,
+            )
         except MemoryError:
             held, is_copy = [parcel], False
             self._run.warn("memory has no room for a copy, so training waits for the save", "room")
@@ -63,7 +80,7 @@ class Store:
 
         def write(folder: Path) -> None:
             try:
-                files.write(folder, held.pop(), peers.rank, shards)
+                files.write(folder, held.pop(), peers.rank, shards, self._is_closed.is_set)
             except BaseException as error:
                 traceback.clear_frames(error.__traceback__)  # or the error would keep the copy
                 raise
@@ -72,11 +89,14 @@ class Store:
             is_handed_over.wait()  # a write that ended first would be published on this thread
             write(folder)
 
-        writer = (lambda to: in_background("save", partial(write_later, to))) if is_copy else write
+        def begin_writing(folder: Path) -> Future[None]:
+            self._writing = in_background("save", partial(write_later, folder))
+            return self._writing
+
         try:
             return self._folder.save(
                 self._run.position.step,
-                writer,
+                begin_writing if is_copy else write,
                 alone=peers.size == 1,
                 scalars=scalars,
                 is_aside=is_aside,
@@ -85,22 +105,30 @@ class Store:
         finally:
             is_handed_over.set()
 
-    def find(self) -> Found | None:
-        """The newest checkpoint that every rank can read, or None in a folder without any."""
+    def find(self, only: Collection[str] | None = None) -> Found | None:
+        """The newest checkpoint that every rank can read, or None in a folder without any.
+
+        With `only`, it is read for those entries alone.
+        """
         peers, damaged = self._run.peers, list[tuple[Entry, str]]()
         listed = {e.path.name: e for e in self._together("list", self._folder.newest_first)}
+        unmarked = [(path, "the marker is missing or damaged") for path in self._folder.unmarked()]
         for name in peers.share([name for name, entry in listed.items() if not entry.is_aside]):
             try:
-                found = self._together("read a checkpoint", partial(self._read, listed, name))
+                found = self._together("read a checkpoint", partial(self._read, listed, name, only))
             except DamagedError as error:
                 damaged += [(listed[name], str(error))] if name in listed else []
                 continue
             for entry, cause in damaged if peers.rank == 0 else ():
                 kept = self._folder.mark_damaged(entry)
                 self._run.outputs.emit(Damaged(str(entry.path), cause, str(kept)))
+            for path, cause in unmarked if only is None else ():
+                if path.name > found.entry.path.name:
+                    self._run.warn(f"passing over {path}: {cause}")
             return found
-        if damaged:
-            causes = "; ".join(f"in {entry.path.name}, {cause}" for entry, cause in damaged[:5])
+        faults = [(entry.path, cause) for entry, cause in damaged] + unmarked
+        if faults:
+            causes = "; ".join(f"in {path.name}, {cause}" for path, cause in faults[:5])
             raise ValueError(
                 f"no checkpoint in {self._folder.path} can be resumed from: {causes}. Nothing was "
                 "deleted. A new run needs another folder"
@@ -140,7 +168,7 @@ class Store:
 
     def _claim(self) -> None:
         if self._run.peers.rank == 0:
-            self._stack.enter_context(self._folder.claimed())
+            self._claim_name = self._stack.enter_context(self._folder.claimed())
 
     def _pack(self, things: Mapping[str, Any]) -> tuple[Parcel, "Shards | None"]:
         def dump() -> dict[str, Tree]:
@@ -162,13 +190,13 @@ class Store:
             self._stack.callback(self._shards.close)
         return self._shards
 
-    def _read(self, listed: Mapping[str, Entry], name: str) -> Found:
+    def _read(self, listed: Mapping[str, Entry], name: str, only: Collection[str] | None) -> Found:
         peers = self._run.peers
         if name not in listed:
             raise FileNotFoundError(
                 f"{self._folder.path} is not the folder that rank 0 resumes from"
             )
-        return Found(listed[name], files.read(listed[name].path, peers.rank, peers.size))
+        return Found(listed[name], files.read(listed[name].path, peers.rank, peers.size, only))
 
     def _together(self, purpose: str, action: Callable[[], T]) -> T:
         """Any other failure outranks damage, since no rank may fall back alone."""

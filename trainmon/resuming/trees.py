@@ -19,6 +19,8 @@ _ATOMS = frozenset({type(None), bool, int, float, str})
 _COLLECTIONS = {kind.__name__: kind for kind in (set, frozenset, bytes)}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
+_loadable_kinds: set[object] = set()
+
 
 class Tree(NamedTuple):
     root: Any
@@ -43,11 +45,15 @@ def plant(value: Any, name: str) -> Tree:
         if simpler := _simplify(value):
             notes[key], value = simpler
             return value if isinstance(value, torch.Tensor) else plain(value, key)
-        if is_ordinary(value) or is_sharded(value):
-            if not value.is_cpu:
-                notes[key] = "device", value.device.type
-            return value.detach()
-        return _through_torch(value, name, key)
+        if not isinstance(value, torch.Tensor):
+            return _through_torch(value, name, key)
+        if torch.nn.parameter.is_lazy(value):  # it gets its shape in the first step
+            return None
+        if not (is_ordinary(value) or is_sharded(value)):
+            _check_unusual(value, name, key)
+        if (learns := value.requires_grad and value.is_leaf) or not value.is_cpu:
+            notes[key] = "tensor", (value.device.type, learns, kind is torch.nn.Parameter)
+        return value.detach()
 
     def label(label: Any, key: Key) -> Any:
         if isinstance(label, np.generic):
@@ -76,8 +82,12 @@ def revive(tree: Tree, *, on_devices: bool = True) -> Any:
                 return Counter(value)
             case "collection", kind:
                 return _COLLECTIONS[kind](value)
-            case "device", kind if on_devices and getattr(torch, kind).is_available():
-                return value.to(kind) if value.is_cpu else value
+            case "tensor", (kind, learns, is_parameter) if on_devices:
+                if value.is_cpu and getattr(torch, kind).is_available():
+                    value = value.to(kind)
+                if is_parameter:
+                    return torch.nn.Parameter(value, requires_grad=learns)
+                return value.requires_grad_(learns)
         return value
 
     return _rebuild(tree.root, tree.notes.keys(), original)
@@ -112,7 +122,9 @@ def is_ordinary(value: object) -> bool:
     if type(value) not in (torch.Tensor, torch.nn.Parameter):
         return False
     assert isinstance(value, torch.Tensor)
-    return value.layout == torch.strided and not (value.is_quantized or value.is_meta)
+    return value.layout == torch.strided and not (
+        value.is_quantized or value.is_meta or value.is_nested
+    )
 
 
 def is_sharded(value: object) -> bool:
@@ -139,7 +151,11 @@ def _rebuild(root: Any, keys: Set[Key], change: Callable[[Key, Any], Any]) -> An
 
 def _simplify(value: Any) -> tuple[tuple[str, Any], Any] | None:
     kind = type(value)
-    if isinstance(value, np.generic) and value.dtype.kind in "biufU":
+    if (
+        isinstance(value, np.generic)
+        and type(value.item()) in _ATOMS
+        and value.dtype.kind in "biufU"
+    ):
         return ("number", value.dtype.str), value.item()
     if kind is np.ndarray and value.dtype.kind in "biufc":
         dtype = np.int64 if value.dtype.kind == "u" and value.itemsize > 1 else value.dtype.type
@@ -155,10 +171,17 @@ def _simplify(value: Any) -> tuple[tuple[str, Any], Any] | None:
     return None
 
 
+def _check_unusual(tensor: Any, name: str, key: Key) -> None:
+    """Once for each kind, since a model may be full of them."""
+    if tensor.is_meta or tensor.is_nested:
+        raise _refusal(tensor, name, key)
+    if (kind := (type(tensor), tensor.layout, tensor.dtype)) not in _loadable_kinds:
+        _through_torch(tensor, name, key)
+        _loadable_kinds.add(kind)
+
+
 def _through_torch(value: Any, name: str, key: Key) -> Any:
     """A copy, and the proof that it loads. That depends on torch's version and its safe globals."""
-    if torch.nn.parameter.is_lazy(value):  # it gets its shape in the first step
-        return None
     buffer = io.BytesIO()
     try:
         torch.save(value, buffer)

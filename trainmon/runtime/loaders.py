@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_HOLDERS = "base_dataloader", "batch_sampler", "sampler", "dataset"
+_HOLDERS = "base_dataloader", "batch_sampler", "sampler", "dataset", "transform"
 
 
 def declared_length(loader: Any) -> int | None:

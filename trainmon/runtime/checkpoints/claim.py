@@ -35,15 +35,20 @@ _PREFIX = ".trainmon-claim-"
 _ours: dict[str, "_Claim"] = {}  # by the name of the claim's file
 
 
+class InUseError(RuntimeError):
+    pass
+
+
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def claimed(folder: Path) -> Iterator[str]:
+    """Yields the name of the claim's file."""
     disk.make_folder(folder)
     claim = _Claim(folder)
     try:
         _ours[claim.path.name] = claim
         claim.acquire()
         with Ticker("checkpoint folder's heartbeat", BEAT_SECONDS, claim.beat):
-            yield
+            yield claim.path.name
     finally:
         if claim.owner.pid == os.getpid():  # a forked child may leave its parent's `with` too
             claim.release()
@@ -112,7 +117,7 @@ class _Claim:
                 owner = _read_owner(path)
                 is_alive = self._is_alive(owner, path) if owner else None
                 if is_alive or _beats_of(path) - beats:
-                    raise RuntimeError(
+                    raise InUseError(
                         f"{self.folder} is in use by {_describe(owner)}. "
                         "Give each run a checkpoint folder of its own, or stop that one"
                     )

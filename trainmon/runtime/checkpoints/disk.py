@@ -6,6 +6,9 @@ import os
 import secrets
 from pathlib import Path
 
+from trainmon.runtime.distributed.store import poll
+
+APPEARING_SECONDS = 10.0
 MARKER = ".trainmon-checkpoint.json"
 SCRATCH = ".trainmon-partial-"
 
@@ -51,3 +54,8 @@ def flush(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def appears(path: Path) -> bool:
+    """NFS may take a while to show what another host has made."""
+    return poll(path.exists, APPEARING_SECONDS)

@@ -27,8 +27,9 @@ class Draft:
 
     def begin(self) -> Path:
         self._contents = self._folder / self._writers.broadcast("begin", self._create)
-        if not self._contents.is_dir():
+        if not disk.appears(self._contents):
             raise FileNotFoundError(f"{self._folder} is not the folder that rank 0 saves to")
+        self._writers.barrier("find")  # or a writer's collective would wait for a rank that failed
         return self._contents
 
     def finish(self, upload: Future[object] | None = None) -> Path:

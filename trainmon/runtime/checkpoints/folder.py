@@ -14,7 +14,7 @@ from pathlib import Path
 from trainmon.runtime.checkpoints import claim, disk, retention, staging
 from trainmon.runtime.checkpoints.draft import Draft
 from trainmon.runtime.checkpoints.goal import Goal
-from trainmon.runtime.checkpoints.marker import Entry, as_numbers, read_entries
+from trainmon.runtime.checkpoints.marker import Entry, as_numbers, has_marker, read_entries
 from trainmon.runtime.distributed.writers import Writers, gather_writers
 from trainmon.runtime.futures import after, as_future
 from trainmon.runtime.once import Once
@@ -57,7 +57,7 @@ class Folder:
             upload = as_future(writer(draft.begin()))
         return after(upload, partial(draft.finish, upload)) if upload else draft.finish()
 
-    def claimed(self) -> AbstractContextManager[None]:
+    def claimed(self) -> AbstractContextManager[str]:
         """Keeps other runs out while entered. Raises RuntimeError if a live one is here."""
         return claim.claimed(self.path)
 
@@ -75,6 +75,22 @@ class Folder:
                 probe.unlink()
             code, cause = _cause(self.path, error)
             raise OSError(code, f"can't save checkpoints in {self.path}: {cause}") from error
+
+    def check_shared(self, name: str) -> None:
+        """Raises unless this host comes to see a file that another has made here."""
+        if not disk.appears(self.path / name):
+            raise FileNotFoundError(
+                f"{self.path} is not the folder that rank 0 saves to: all ranks must share it"
+            )
+
+    def unmarked(self) -> list[Path]:
+        """Checkpoints that have lost their marker, as a copy does that leaves out hidden files."""
+        return [
+            path
+            for path in sorted(self.path.glob("step-*"), reverse=True)
+            if re.fullmatch(r"step-\d{8,}(\.\d+)?", path.name)
+            if (path / "trainmon").is_dir() and not has_marker(path)
+        ]
 
     def mark_damaged(self, entry: Entry) -> Path:
         """Sets a checkpoint apart, never to be chosen or pruned. Returns where it now lies."""

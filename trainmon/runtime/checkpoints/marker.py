@@ -51,6 +51,13 @@ def read_entry(path: Path) -> Entry | None:
         return None
 
 
+def has_marker(path: Path) -> bool:
+    """Whether it has one that can be read, whatever folder that names, or is yet to get it."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return partial_tag(path).exists() or bool(json.loads((path / MARKER).read_bytes())["name"])
+    return False
+
+
 def write_marker(folder: Path, entry: Entry) -> None:
     """It counts once `folder` has the name of `entry.path`."""
     marker = {
