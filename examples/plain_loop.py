@@ -1,4 +1,4 @@
-"""A plain PyTorch loop. Stop it with `trainmon stop` or SIGTERM, and run it again to resume."""
+"""A plain PyTorch loop. Stop it or kill it, and run it again: it ends with the same weights."""
 
 import sys
 
@@ -9,23 +9,14 @@ import trainmon
 
 torch.manual_seed(0)
 inputs = torch.randn(2048, 16)
-loader = DataLoader(TensorDataset(inputs, inputs.sum(1, keepdim=True)), batch_size=32)
-model = torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1))
+dataset = TensorDataset(inputs, inputs.sum(1, keepdim=True))
+loader = DataLoader(dataset, batch_size=32, shuffle=True)
+activation = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Dropout(0.1))
+model = torch.nn.Sequential(torch.nn.Linear(16, 64), activation, torch.nn.Linear(64, 1))
 optimizer = torch.optim.AdamW(model.parameters())
-checkpoints = trainmon.Checkpoints("checkpoints")
 
-
-def save(step):
-    state = {name: part.state_dict() for name, part in parts.items()}
-    return checkpoints.save(step, lambda folder: torch.save(state, folder / "state.pt"))
-
-
-rec = trainmon.Recorder(total_epochs=100, save=save, save_every="15m")
-parts = {"model": model, "optimizer": optimizer, "recorder": rec}
-if latest := checkpoints.latest():
-    for name, state in torch.load(latest / "state.pt").items():
-        parts[name].load_state_dict(state)
-
+state = {"model": model, "optimizer": optimizer}
+rec = trainmon.Recorder(total_epochs=100, state=state, checkpoints="checkpoints", save_every="15m")
 with rec:
     for _ in rec.epochs():
         for x, y in rec.batches(loader):

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 from typer.testing import CliRunner
 
@@ -37,7 +38,9 @@ def running(*command):
 def load(checkpoint):
     import torch
 
-    return torch.load(f"{checkpoint}/state.pt", weights_only=True)
+    return {
+        path.stem: torch.load(path, weights_only=True) for path in Path(checkpoint).glob("*.pt")
+    }
 
 
 def latest(output):

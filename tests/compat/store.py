@@ -19,7 +19,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import trainmon
-from tests.compat import frameworks, interface
+from tests.compat import frameworks, interface, scripts
 from tests.compat.loops import STATES, Loop
 from tests.support import eventually
 
@@ -121,6 +121,11 @@ def write_frameworks_checkpoints():
     frameworks.train_with_lightning("lightning", stop=True)
 
 
+def write_scripts_checkpoints():
+    scripts.run_demo("demo", scripts.STOP_STEP)
+    scripts.run_plain_example("plain-example", scripts.STOP_STEP)
+
+
 def write_interface():
     Path("interface").mkdir()
     for name, describe in interface.PARTS.items():
@@ -148,6 +153,7 @@ def main():
         write_run_directory()
         write_distributed_checkpoint()
         write_frameworks_checkpoints()
+        write_scripts_checkpoints()
         write_interface()
         for path in filter(Path.is_file, Path().rglob("*")):
             assert folder.encode() not in path.read_bytes(), f"{path} names this machine's folders"

@@ -7,6 +7,7 @@ import threading
 import pytest
 import torch
 
+from tests.demo_support import latest, status, steps_in
 from tests.support import eventually, free_port
 from trainmon import Recorder
 
@@ -124,5 +125,4 @@ def test_the_demo_trains_and_resumes_under_nccl(torchrun, tmp_path):
         assert (
             torchrun(1, "-m", "trainmon", "demo", f"--steps={steps}", f"--output={tmp_path}") == 0
         )
-    state = torch.load(max(tmp_path.iterdir()) / "state.pt")["recorder"]
-    assert (state["place"]["step"], state["history"]["restarts"]) == (100, 1)
+    assert (steps_in(latest(tmp_path)), status()["restarts"]) == (100, 1)

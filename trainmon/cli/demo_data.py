@@ -1,5 +1,6 @@
 """The demo's text, and the loaders that cut it into batches."""
 
+import hashlib
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -26,6 +27,20 @@ def read_text(path: Path | None) -> bytes:
     return text
 
 
+class TextHash:
+    """An entry for `state` that refuses a checkpoint of other data."""
+
+    def __init__(self, text: bytes) -> None:
+        self._digest = hashlib.sha256(text).hexdigest()
+
+    def state_dict(self) -> str:
+        return self._digest
+
+    def load_state_dict(self, digest: str) -> None:
+        if digest != self._digest:
+            raise ValueError("it was trained on other data, and needs the same --data")
+
+
 class Passages(Dataset[Batch]):
     """Runs of bytes, each with the same run one byte later as its target."""
 
@@ -49,16 +64,9 @@ def loaders(
         raise ValueError(f"the data is too small: {len(text):,} bytes, and {needed:,} are needed")
     split = len(text) - min(len(text) // 10, MAX_HELD_OUT_BYTES)
     training, held_out = Passages(text[:split]), Passages(text[split:])
-    # Its order depends on the epoch alone, so a resumed run sees the same batches.
     sampler: DistributedSampler[int] = DistributedSampler(training, world_size, rank)
     return (
-        DataLoader(
-            training,
-            BATCH_SIZE,
-            sampler=sampler,
-            drop_last=True,
-            num_workers=workers,
-            persistent_workers=workers > 0,
-        ),
+        # The workers are not persistent, since no checkpoint can hold their random state.
+        DataLoader(training, BATCH_SIZE, sampler=sampler, drop_last=True, num_workers=workers),
         DataLoader(held_out, BATCH_SIZE),
     )

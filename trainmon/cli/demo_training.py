@@ -1,10 +1,8 @@
 """The demo's training loop: an example of how to use trainmon, on one process or many."""
 
-import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +11,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from trainmon import Checkpoints, Recorder
-from trainmon.cli.demo_data import loaders
+from trainmon.cli.demo_data import TextHash, loaders
 from trainmon.cli.demo_model import ByteTransformer
 
 PEAK_LEARNING_RATE, WARMUP_STEPS = 5e-3, 100
@@ -23,21 +21,13 @@ def train(text: bytes, output: Path, workers: int, **settings: Any) -> int:
     """Trains on from the latest checkpoint in `output`, and returns the exit code."""
     with distributed() as (device, rank, world_size):
         training, held_out = loaders(text, workers, rank, world_size)
-        text_hash = hashlib.sha256(text).hexdigest()
 
         torch.set_num_threads(1)  # with more, a model this small crawls when the cores are busy
         torch.manual_seed(0)
         model = ByteTransformer().to(device)
         optimizer = torch.optim.AdamW(model.parameters(), PEAK_LEARNING_RATE)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up_then_decay)
-        checkpoints = Checkpoints(output)
-
-        def save(step: int) -> object:
-            if rank != 0:  # every rank holds the same state
-                return None
-            state = {name: part.state_dict() for name, part in parts.items()}
-            write = partial(write_state, state | {"text_hash": text_hash})
-            return checkpoints.save(step, write, alone=True)
+        replica = DistributedDataParallel(model) if world_size > 1 else model
 
         @torch.no_grad()
         def evaluate(step: int) -> dict[str, torch.Tensor]:
@@ -47,26 +37,18 @@ def train(text: bytes, output: Path, workers: int, **settings: Any) -> int:
                 samples += len(inputs)
             return {"eval_loss": total / samples}
 
-        rec = Recorder(
-            save=save, evaluate=evaluate, flops_per_token=model.flops_per_token(), **settings
-        )
-        parts: dict[str, Any] = {
-            "model": model,
-            "optimizer": optimizer,
-            "scheduler": scheduler,
-            "recorder": rec,
-        }
-        if latest := checkpoints.latest():
-            state = torch.load(latest / "state.pt", map_location="cpu", weights_only=True)
-            if state["text_hash"] != text_hash:
-                raise ValueError(
-                    f"{latest} was trained on other data: give the same --data, or a new --output"
-                )
-            for name, part in parts.items():
-                part.load_state_dict(state[name])
-
-        replica = DistributedDataParallel(model) if world_size > 1 else model
-        with rec:
+        with Recorder(
+            state={
+                "model": model,
+                "optimizer": optimizer,
+                "scheduler": scheduler,
+                "text_hash": TextHash(text),
+            },
+            checkpoints=Checkpoints(output, best="min eval_loss"),
+            evaluate=evaluate,
+            flops_per_token=model.flops_per_token(),
+            **settings,
+        ) as rec:
             for _ in rec.epochs():
                 for inputs, targets in rec.batches(training):
                     loss = replica(inputs.to(device), targets.to(device))
@@ -82,10 +64,6 @@ def train(text: bytes, output: Path, workers: int, **settings: Any) -> int:
                         learning_rate=learning_rate,
                     )
         return rec.exit_code
-
-
-def write_state(state: dict[str, Any], folder: Path) -> None:
-    torch.save(state, folder / "state.pt")
 
 
 def warm_up_then_decay(steps_done: int) -> float:
