@@ -11,22 +11,17 @@ import trainmon
 accelerator = Accelerator(gradient_accumulation_steps=4)
 torch.manual_seed(0)
 inputs = torch.randn(2048, 16)
-loader = DataLoader(TensorDataset(inputs, inputs.sum(1, keepdim=True)), batch_size=8)
-model = torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1))
+dataset = TensorDataset(inputs, inputs.sum(1, keepdim=True))
+loader = DataLoader(dataset, batch_size=8, shuffle=True)
+activation = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Dropout(0.1))
+model = torch.nn.Sequential(torch.nn.Linear(16, 64), activation, torch.nn.Linear(64, 1))
 optimizer = torch.optim.AdamW(model.parameters())
 model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
-checkpoints = trainmon.Checkpoints("checkpoints")
 
-
-def save(step):
-    return checkpoints.save(step, accelerator.save_state)
-
-
-rec = trainmon.Recorder(total_epochs=100, save=save, save_every="15m")
-accelerator.register_for_checkpointing(rec)
-if latest := checkpoints.latest():
-    accelerator.load_state(latest)
-
+state = {"model": model, "optimizer": optimizer}
+if accelerator.scaler:  # with fp16
+    state["scaler"] = accelerator.scaler
+rec = trainmon.Recorder(total_epochs=100, state=state, checkpoints="checkpoints", save_every="15m")
 samples = 0
 with rec:
     for _ in rec.epochs():

@@ -1,13 +1,15 @@
-"""Each example is stopped by SIGTERM and run again. They run in this process, to save imports."""
+"""Each example is stopped by SIGTERM and run again, mostly in this process, to save imports."""
 
 import os
 import runpy
 import signal
+import subprocess
 import sys
 
 import pytest
 
-from tests.support import ROOT
+from tests.demo_support import latest, status, steps_in, weights_in
+from tests.support import ROOT, free_port
 from trainmon import Recorder
 
 pytestmark = [
@@ -67,3 +69,39 @@ def test_saves_on_sigterm_and_resumes(example, tmp_path, monkeypatch):
     assert (second.run_id, second.counters.steps) == (first.run_id, 7)
     assert second.samples * 5 == first.samples * 12
     assert "loss" in second.scalars
+
+
+# Runs an example in each folder in turn, up to a step. An epoch has 64 steps on one process.
+IN_PARTS = """
+import contextlib, os, runpy, sys
+from accelerate import Accelerator
+from accelerate.state import GradientState
+
+Accelerator.end_training = lambda self: None  # the next part needs the process group
+script, top = sys.argv[1], os.getcwd()
+for folder, stop in [("straight", 140), *(("in parts", n) for n in (5, 64, 70, 140))]:
+    os.environ["TRAINMON_TOTAL_STEPS"] = str(stop)
+    os.makedirs(f"{top}/{folder}", exist_ok=True)
+    os.chdir(f"{top}/{folder}")
+    GradientState._reset_state()  # as in a new process
+    with contextlib.suppress(SystemExit):
+        runpy.run_path(script, run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize(
+    ("example", "ranks"), [("plain_loop", 1), ("accelerate_loop", 1), ("accelerate_loop", 2)]
+)
+def test_resumes_bit_for_bit(example, ranks, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    command = [sys.executable, "-c", IN_PARTS, ROOT / "examples" / f"{example}.py"]
+    if ranks > 1:
+        torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+        command = [*torchrun, f"--master-port={free_port()}", "--no-python", *command]
+    ended = subprocess.run(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
+    assert (ended.returncode, ended.stderr.count("resumed at step")) == (0, 3), ended.stderr
+    assert "bit for bit" not in ended.stderr
+    assert status()["world_size"] == ranks
+    straight, in_parts = (latest(tmp_path / f"{f}/checkpoints") for f in ("straight", "in parts"))
+    assert steps_in(in_parts) == 140
+    assert weights_in(in_parts) == weights_in(straight)
