@@ -20,6 +20,7 @@ from tests.demo_support import (
 )
 from tests.prometheus import prometheus  # noqa: F401
 from tests.support import ROOT, eventually, free_port
+from trainmon import Checkpoints
 from trainmon.cli.errors import CommandError
 
 pytestmark = pytest.mark.slow
@@ -67,15 +68,28 @@ def test_prometheus_watches_the_demo_while_http_saves_and_stops_it(prometheus, r
     assert (status()["step"], status()["counters"]["steps"]) == (stopped["step"] + 3, 3)
 
 
-def test_it_learns_and_resumes_to_the_same_weights(data):
+def test_it_learns_and_resumes_to_the_same_weights(data, caplog):
     command("demo", "--data", data, "--steps=30", "--eval-every=30 steps", "--output=straight")
     ended = status()
     assert (ended["samples"], ended["tokens"]) == (30 * 16, 30 * 16 * 64)
     assert ended["scalars"]["eval_loss"] < math.log(256) - 1
 
     for steps in (6, 12, 30, 30):  # amid an epoch, at its end, and with nothing left to do
-        command("demo", "--data", data, "--steps", steps, "--output=in parts", "--workers=0")
+        command("demo", "--data", data, "--steps", steps, "--output=in parts")
     assert weights_in(latest("in parts")) == weights_in(latest("straight"))
+    assert "bit for bit" not in caplog.text
+
+
+def test_it_keeps_the_checkpoint_with_the_least_eval_loss(data):
+    # The held-out end of the text runs backwards, so learning the rest soon makes its loss rise.
+    data.write_bytes(bytes(range(256)) * 18 + bytes(range(255, -1, -1)) * 2)
+    options, losses = ["--data", data, "--eval-every=10 steps", "--workers=0"], {}
+    for steps in range(10, 70, 10):
+        command("demo", *options, "--steps", steps)
+        losses[steps] = status()["scalars"]["eval_loss"]
+    best = min(losses, key=losses.get)
+    assert best < 40  # or it would be among the newest three
+    assert steps_in(load(Checkpoints("trainmon-demo").best())) == best
 
 
 def test_an_option_beats_a_variable_which_beats_the_default(monkeypatch):
@@ -102,7 +116,7 @@ def test_a_time_limit_asks_to_be_run_again():
     assert status()["stop_reason"] == "time_limit"
 
 
-def test_bad_input_gets_one_line_and_loses_nothing(data):
+def test_bad_input_is_explained_and_loses_nothing(data):
     command("demo", "--data", data, "--steps=1", "--workers=0")
     with pytest.raises(CommandError, match="trained on other data"):
         command("demo")
@@ -147,8 +161,10 @@ def test_it_runs_from_a_wheel(tmp_path):
 
 
 def test_a_few_rounds_of_chaos_lose_nothing():
-    chaos = [sys.executable, ROOT / "benchmarks/chaos.py", "--rounds=3"]
+    chaos = [sys.executable, ROOT / "benchmarks/chaos.py", "--rounds=5"]
     report = json.loads(subprocess.check_output(chaos))
-    assert report["SIGTERM"]["steps_finished"] > 0
-    assert report["SIGTERM"]["steps_lost"] == 0
-    assert report["same_weights_as_an_undisturbed_run"]
+    assert report.keys() == {"one_rank", "two_ranks"}
+    for run in report.values():
+        assert run["SIGTERM"]["steps_finished"] > 0
+        assert run["SIGTERM"]["steps_lost"] == 0
+        assert run["same_weights_as_without_trainmon"]
