@@ -3,12 +3,13 @@
     python benchmarks/saving.py [--gigabytes 1] [--repeats 5] [--threads 1] [--folder DIR]
 
 A transformer trains with AdamW on the CPU, and the three ways take turns at saving both. Each ends
-with its files flushed to the disk. The figures are medians, after a first turn that is not timed.
+with its files flushed to the disk. The figures are medians, without the first turn's.
 
     call_seconds        Inside the call that saves, which for `state=` is step()
     afterwards_seconds  Inside trainmon from then until the next iteration begins, and in those
                         that run while it writes
     wait_seconds        The sum of those two. `wait_ratio` is that over torch.save's
+    first_wait_seconds  That of the first turn, which finds no memory ready for a copy
     slowdown_seconds    How much longer the steps take in all while the write goes on, than as many
                         just before it. They share memory and the GIL with the writer
     cost_ratio          The wait and the slowdown, over those of torch.save
@@ -174,6 +175,7 @@ def summarize(turns, state_bytes):
     for name, median in medians.items():
         waits = [turn["wait_seconds"] for turn in turns[name][1:]]
         figures = median | {
+            "first_wait_seconds": turns[name][0]["wait_seconds"],
             "shortest_wait_seconds": min(waits),
             "longest_wait_seconds": max(waits),
             "wait_ratio": median["wait_seconds"] / baseline["wait_seconds"],

@@ -1,5 +1,6 @@
 """Stopped at any moment and run again, a script ends as it does without trainmon."""
 
+import copy
 import random
 
 import pytest
@@ -147,3 +148,57 @@ def test_a_validation_loader_with_persistent_workers_draws_no_second_seed(tmp_pa
                 list(held_out)
 
     assert Job(script, tmp_path, {2: "signal"}).run().weights() == Job(script).run().weights()
+
+
+def with_a_cut_evaluation(change):
+    """`change` is what the script does around it. No length tells that it would soon be over."""
+
+    def script(job):
+        average = torch.optim.swa_utils.AveragedModel(job.model)
+
+        def evaluate(step=None):
+            kept = copy.deepcopy(job.model.state_dict())
+            if change.startswith("swap"):
+                job.model.load_state_dict(average.module.state_dict())
+            for _ in rec.batches(iter("ab")):
+                job.moment()
+            job.model.load_state_dict(kept)
+
+        by_callback = {"evaluate": evaluate, "eval_every": "1 epoch"}
+        with job.recorder(
+            {"average": average}, **by_callback if "callback" in change else {}
+        ) as rec:
+            for _ in rec.epochs():
+                for batch in rec.batches([plain()]):
+                    job.learn(batch)
+                    rec.step()
+                    if change == "tail":
+                        with rec.evaluating():
+                            evaluate()
+                if change == "average":
+                    average.update_parameters(job.model)
+                if change in ("swap", "average", "nothing"):
+                    with rec.evaluating():
+                        evaluate()
+
+    return script
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        ("nothing", None),
+        ("swap", "has left other weights in the model"),
+        ("swap in the callback", "has left other weights in the model"),
+        ("average", "repeats what the loop did to 'average'"),
+        ("tail", "skips the evaluation that was cut short"),
+    ],
+)
+def test_a_cut_evaluation_harms_no_weights_and_says_what_it_costs(
+    change, warning, tmp_path, caplog
+):
+    script = with_a_cut_evaluation(change)
+    job = Job(script, tmp_path, {5: "signal"}).run()
+    assert (job.processes, job.weights()) == (2, Job(script).run().weights())
+    said = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert [warning in text for text in said] == [True] * bool(warning)

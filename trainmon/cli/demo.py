@@ -41,6 +41,7 @@ def demo(
 ) -> None:
     """Train a small transformer on text. Run it again, and it resumes."""
     from trainmon.cli import demo_data, demo_training  # they import torch, which takes seconds
+    from trainmon.runtime.checkpoints.claim import InUseError
 
     try:
         exit_code = demo_training.train(
@@ -53,7 +54,7 @@ def demo(
             eval_every=_choose(eval_every, "TRAINMON_EVAL_EVERY", EVAL_EVERY),
             time_limit=time_limit,
         )
-    except (OSError, ValueError) as error:
+    except (InUseError, OSError, ValueError) as error:
         raise CommandError(str(error)) from error
     raise typer.Exit(exit_code)
 

@@ -6,7 +6,8 @@ Invariants, which tests/core/test_control.py checks for one rank and for many:
      A rank's own timers, requests and signals show in `wanted()`, and count once they are agreed.
   3. An intent stays due until its action begins, or the loop has ignored the offer of it.
   4. At most one save is under way. A step counts as saved only once that save has succeeded.
-  5. Every stop but "stop:unsaved" ends with a checkpoint that holds everything, or with an error.
+  5. Every stop but "stop:unsaved" ends with a checkpoint that holds everything, or with an error,
+     unless `refuse_saves` was called.
   6. An evaluation that a stop displaces is owed: the checkpoint says so, and a resume runs it.
   7. A request ends as done only if its action was completed.
 """
@@ -112,6 +113,7 @@ class Control:
         self._logged_step: int | None = None
         self._bodies_done = 0
         self._defers, self._deferrals = False, 0
+        self._may_save = True
         self._signal_answered_at = math.inf
 
     # Deciding.
@@ -270,7 +272,7 @@ class Control:
         self._events.append(events.Warned(warning, warning))
 
     def _save_if_due(self, boundary: Boundary, can_stop: bool) -> Iterator[Action]:
-        if not of_kind(self._due, "save") or self._is_held("save", boundary):
+        if not (of_kind(self._due, "save") and self._may_save) or self._is_held("save", boundary):
             return
         if boundary == "exit" or self._due & ANEW:
             yield from self._wait_for_save()
@@ -325,7 +327,7 @@ class Control:
         if is_first:
             yield actions.EndTraining()
         if not self._ends_with_save:
-            if "save:request" in self._due:
+            if "save:request" in self._due and self._may_save:
                 yield from self._save_last(boundary)
             else:
                 self._take(of_kind(self._due, "save"))
@@ -545,6 +547,10 @@ class Control:
     def refuse_evaluations(self, reason: str) -> None:
         self.evaluations.refusal = reason
 
+    def refuse_saves(self) -> None:
+        """What is in memory is no longer fit to resume from, and the run is about to stop."""
+        self._may_save = False
+
     def abort(self, reason: Literal["error", "stalled", "left"], error: str | None = None) -> None:
         """Ends the run with no further action. "left" is a sys.exit() that is no failure."""
         self.stop_reason = self.reason_on_leaving() if reason == "left" else reason
@@ -603,7 +609,7 @@ class Control:
 
     @property
     def _ends_with_save(self) -> bool:
-        return bool(self._stops - {"stop:unsaved"})
+        return bool(self._stops - {"stop:unsaved"}) and self._may_save
 
     def _take(self, intents: Intents) -> Intents:
         taken = self._due & intents

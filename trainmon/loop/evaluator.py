@@ -32,8 +32,11 @@ class _InProgress:
 
 
 class Listener(Protocol):
-    def generators(self) -> Iterable[Any]:
-        """More of them to put back after an evaluation that the script does not have."""
+    def before_evaluation(self) -> Iterable[Any]:
+        """Returns more generators to put back after one that the script does not have."""
+
+    def on_cut(self) -> None:
+        """Every rank has unwound the evaluation."""
 
     def before_pass(self, loader: object) -> None: ...
 
@@ -65,7 +68,8 @@ class Evaluator:
                 evaluation.is_worth_finishing = is_last_chance
                 evaluation.scores = self._publish(self._call(optional))
         except CutShort:
-            pass
+            if self.listener:
+                self.listener.on_cut()
         except Exception as error:
             if not optional or isinstance(error, RanksLostError):
                 raise
@@ -130,7 +134,7 @@ class Evaluator:
         with run.controlling() as control:
             intents = control.begin_evaluation(intents)
         is_scripted = not intents or bool(intents & self._scripted)
-        undo = random_state_kept(others=self.listener.generators() if self.listener else ())
+        undo = random_state_kept(others=self.listener.before_evaluation() if self.listener else ())
         self.current = evaluation = _InProgress(is_scripted, quorum, undo)
         evaluation.undo.enter_context(open_loaders_kept())
         outcome: Evaluated | EvaluationCut | str

@@ -169,11 +169,8 @@ class PlainLoop:
     def finish(self, *, was_cut: bool) -> None:
         """The orderly end of the `with`. If the data ended short of the plan, that is why."""
         run, position = self._run, self._run.position
-        if was_cut and run.steps_here and not run.control.stop_reason:
-            run.warn(
-                "a resume repeats what the loop did between its last step() and the evaluation "
-                "that was cut short. If that changes the model or a scheduler, evaluate before it"
-            )
+        if was_cut:
+            self._after_cut()
         if self._epoch_ends_with == "step" and not (run.control.stop_reason or was_cut):
             self._end_epoch()
         if not (run.control.stop_reason or was_cut):
@@ -184,6 +181,13 @@ class PlainLoop:
             if not run.steps_here and had_work and not position.plan_met:
                 run.warn(f"no step was recorded: {CALL_STEP}", "no step")
         self._dispatcher.cross("exit", self._passes.completion())
+
+    def _after_cut(self) -> None:
+        if self._run.steps_here and not self._run.control.stop_reason:
+            self._run.warn(
+                "a resume repeats what the loop did between its last step() and the evaluation "
+                "that was cut short. If that changes the model or a scheduler, evaluate before it"
+            )
 
     def _end_pass(self, loader: object, this: Pass) -> None:
         run, position = self._run, self._run.position

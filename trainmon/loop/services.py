@@ -51,11 +51,10 @@ class Services:
         """If this raises, `stop` undoes as much as was done."""
         run, settings = self._run, self._run.settings
         self._pid = os.getpid()
+        if settings.distributed and world_size() > 1:
+            self._join_ranks()  # a long wait, which Ctrl-C or a signal must be able to end
         with run.signals.interrupts_deferred():
             self._stack.enter_context(run.signals.listening())
-        if settings.distributed and world_size() > 1:
-            self._join_ranks()  # a long wait, which Ctrl-C must be able to end
-        with run.signals.interrupts_deferred():
             self._stack.callback(run.outputs.close)
             console = Console(
                 self._status,

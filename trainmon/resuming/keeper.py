@@ -1,9 +1,8 @@
 """What goes into a run's checkpoints, and how a new process takes it up again."""
 
-import copy
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +13,16 @@ from trainmon.core.status import Checkpoint
 from trainmon.loop import resume
 from trainmon.loop.dispatcher import Dispatcher
 from trainmon.loop.run import Run
-from trainmon.resuming import digests, entries, staging
+from trainmon.resuming import digests, entries
 from trainmon.resuming.buckets import Buckets
 from trainmon.resuming.files import RECORDER
 from trainmon.resuming.fitting import Found
+from trainmon.resuming.marks import Marks, dump_what_can_be
 from trainmon.resuming.optimizers import Frozen, Gradients
 from trainmon.resuming.other_loaders import OtherLoaders
 from trainmon.resuming.replay import INEXACT, Replay
 from trainmon.resuming.scores import Scores
 from trainmon.resuming.store import Store
-from trainmon.resuming.trees import Tree
 from trainmon.runtime import loaders, randomness
 from trainmon.runtime.checkpoints import Folder
 from trainmon.runtime.distributed.peers import RanksLostError
@@ -48,8 +47,7 @@ class Keeper:
         self.is_exact = False  # it has resumed from a checkpoint that has the random state
         self.is_resized = False  # that was made on another number of ranks
         self.saved_step: int | None = None
-        self._marked: dict[str, Tree] = {}
-        self._before_head: dict[str, tuple[Any, ...]] = {}
+        self.marks = Marks(state)
         self._frozen, self._buckets = Frozen({}), Buckets({})
         self._other_loaders, self._stack = OtherLoaders(), ExitStack()
 
@@ -66,7 +64,7 @@ class Keeper:
     def close(self) -> None:
         """Lets go of the script's objects too."""
         self._stack.close()
-        self._state, self._marked, self._before_head = {}, {}, {}
+        self._state, self.marks = {}, Marks({})
         self._frozen, self._buckets = Frozen({}), Buckets({})
         self.replay = Replay({}, self._run.warn)
 
@@ -78,39 +76,19 @@ class Keeper:
         return any(map(entries.is_loader, self._state.values()))
 
     def mark(self) -> None:
-        """A resume comes back to here, if a stop cuts an evaluation before the next batch or step.
-
-        Large tensors are not copied, so this undoes only the likes of a scheduler's step.
-        """
-        things = {n: t for n, t in self._things().items() if not entries.is_module(t)}
-        del things[_GRADIENTS], things[_BUCKETS]
-        self._marked = {
-            name: staging.copy_if_small(tree) if entries.is_dict(things[name]) else tree
-            for name, tree in _dump_what_can_be(things).items()
-        }
-
-    def forget_mark(self) -> None:
-        self._marked = {}
-
-    def note_head(self) -> None:
-        """Keeps what the epoch's head has found in the dicts that it has changed since the mark."""
-        dicts = {n: t for n, t in self._state.items() if entries.is_dict(t) and n in self._marked}
-        self._before_head.clear()
-        for name, now in _dump_what_can_be(dicts).items():
-            if digests.fingerprint(now.root) != digests.fingerprint(self._marked[name].root):
-                self._before_head[name] = tuple(self._marked[name])
+        self.marks.mark(
+            {n: t for n, t in self._things().items() if n not in (_GRADIENTS, _BUCKETS)}
+        )
 
     def undo_head(self) -> None:
-        """So that the head of a resumed epoch builds its data from the same values."""
-        for name, tree in copy.deepcopy(self._before_head).items():
-            entries.load(self._state[name], name, Tree(*tree), self._store.kept())
+        self.marks.undo_head(self._store.kept())
 
     def fingerprints(self, *, with_randomness: bool) -> dict[str, int]:
         def is_random(thing: object) -> bool:
             return randomness.is_generator(thing) or entries.is_loader(thing)
 
         things = {n: t for n, t in self._state.items() if with_randomness or not is_random(t)}
-        found = {n: digests.fingerprint(tree.root) for n, tree in _dump_what_can_be(things).items()}
+        found = {n: digests.fingerprint(tree.root) for n, tree in dump_what_can_be(things).items()}
         return found | self.replay.fingerprints() if with_randomness else found
 
     def reload(self, names: Collection[str]) -> None:
@@ -147,8 +125,20 @@ class Keeper:
 
     # What the evaluator tells and asks.
 
-    def generators(self) -> Iterable[Any]:
+    def before_evaluation(self) -> Iterable[Any]:
+        self.marks.begin_evaluation()
         return self.replay.generators().values()
+
+    def on_cut(self) -> None:
+        """The unwinding may have skipped the line that swaps the training weights back in."""
+        run = self._run
+        if run.peers.maximum("end a cut", [self.marks.are_trained_weights_changed()])[0]:
+            run.warn(
+                "not saving, because the evaluation that was cut short has left other weights in "
+                "the model. Swap them back in a `finally`, inside the evaluation"
+            )
+            with run.controlling() as control:
+                control.refuse_saves()
 
     def before_pass(self, loader: object) -> None:
         self.replay.begin_other_pass(loader)
@@ -171,7 +161,7 @@ class Keeper:
         if not run.position.carries_gradients:
             del things[_GRADIENTS]
         if run.control.evaluations.was_cut:
-            things |= self._marked
+            things |= self.marks.marked
         with self.replay.at_present():
             return self._store.save(things, self.scores.current(), is_aside=is_aside)
 
@@ -182,7 +172,7 @@ class Keeper:
             _GRADIENTS: Gradients(self._state),
             _BUCKETS: self._buckets,
             ".frozen": self._frozen,
-            ".before_head": self._before_head,
+            ".before_head": self.marks.before_head,
             ".shape": self.shape,
         }
 
@@ -232,12 +222,3 @@ class Keeper:
         if not self._buckets.are_restorable:
             return "with these options, DDP rounds the sum of the first gradients in another way"
         return None
-
-
-def _dump_what_can_be(things: Mapping[str, Any]) -> dict[str, Tree]:
-    """An entry that can't be dumped is the next save's to report, and must not end the run."""
-    dumped = {}
-    for name, thing in things.items():
-        with suppress(Exception):
-            dumped[name] = entries.dump(thing, name)
-    return dumped

@@ -8,7 +8,7 @@ saved again, and from then on saves and stops wait for the tail's end.
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from trainmon.core.actions import Due
 from trainmon.loop.dispatcher import Dispatcher
@@ -33,6 +33,7 @@ class ResumingLoop(PlainLoop):
         self._body: tuple[int, int] | None = None  # the step and the passes begun at its start
         self._open_pass = 0  # its number
         self._yielded_step: int | None = None  # by steps()
+        self._evaluated_in = "elsewhere"  # the place of the loop's last own evaluation
         self._is_in_tail = False  # of a step that left the fast path
         self._before_tail: tuple[int, dict[str, int]] | None = None  # the step and the state
         self._before_head: dict[str, int] | None = None  # of the epoch that was resumed
@@ -96,7 +97,7 @@ class ResumingLoop(PlainLoop):
     def after_step(self, now: float) -> Due:
         run, keeper, position = self._run, self._keeper, self._run.position
         keeper.replay.drop_present()
-        keeper.forget_mark()
+        keeper.marks.forget()
         is_bare = keeper.shape["is_in_bare_epoch"] = self._is_in_bare_epoch
         keeper.shape["is_in_pass"] = bool(self._open_pass)
         is_iterating = bool(self._open_pass) or self._yielded_step is not None
@@ -128,7 +129,7 @@ class ResumingLoop(PlainLoop):
     @contextmanager
     def own_evaluation(self) -> Iterator[None]:
         is_outermost = self._dispatcher.evaluator.current is None
-        is_owed = self._run.control.due.evaluate
+        is_owed, self._evaluated_in = self._run.control.due.evaluate, self._place
         moment = self._keeper.replay.at_present() if is_owed else nullcontext()
         with moment, super().own_evaluation():
             yield
@@ -139,6 +140,16 @@ class ResumingLoop(PlainLoop):
     def _is_in_bare_epoch(self) -> bool:
         """Whether the epoch's body has done without `batches()` so far."""
         return self._body is not None and self._body[1] == self._passes.begun
+
+    @property
+    def _place(self) -> Literal["after the pass", "tail", "elsewhere"]:
+        if self._body and self._run.position.is_drained:
+            return "after the pass"
+        position, began = self._run.position, self._yielded_step
+        if self._open_pass and began is None:
+            return "tail" if position.is_between_steps else "elsewhere"
+        began = self._body[0] if began is None and self._body else began
+        return "tail" if began is not None and position.step > began else "elsewhere"
 
     @property
     def _resumes_in_mid_epoch(self) -> bool:
@@ -162,8 +173,8 @@ class ResumingLoop(PlainLoop):
         """The head is the body's code before the pass. A resumed epoch has had it once already."""
         run, keeper = self._run, self._keeper
         if self._is_in_bare_epoch and not self._resumes_in_mid_epoch:
-            keeper.note_head()
-        keeper.forget_mark()
+            keeper.marks.note_head()
+        keeper.marks.forget()
         keeper.replay.return_to_present()
         before, self._before_head = self._before_head, None
         if before is not None:
@@ -193,7 +204,7 @@ class ResumingLoop(PlainLoop):
         is_saved_too_soon = self._is_in_bare_epoch and keeper.has_saved_this_step
         has_stepped = self._body is not None and self._run.position.step > self._body[0]
         self._body, self._open_pass, self._is_in_tail, self._before_tail = None, 0, False, None
-        keeper.forget_mark()
+        keeper.marks.forget()
         if not self._run.control.stop_reason:
             keeper.shape["is_in_bare_epoch"] = False
             if is_saved_too_soon and has_stepped:
@@ -233,17 +244,27 @@ class ResumingLoop(PlainLoop):
 
     def _save_if_best(self) -> None:
         """For the loop's own score. Where a step would come before the next save, it can't wait."""
-        position, began = self._run.position, self._yielded_step
-        if self._open_pass and began is None:
-            is_in_tail = position.is_between_steps
-        else:
-            began = self._body[0] if began is None and self._body else began
-            is_in_tail = began is not None and position.step > began
-        is_in_body = self._body is not None and position.is_drained
-        if not (is_in_tail or is_in_body) or self._run.control.stop_reason:
+        place = self._place
+        if place == "elsewhere" or self._run.control.stop_reason:
             self._keeper.save_aside_if_best()
         elif self._keeper.ask_to_save_if_best():
-            self._is_in_tail = not is_in_body
+            self._is_in_tail = place == "tail"
+
+    def _after_cut(self) -> None:
+        run, marks = self._run, self._keeper.marks
+        self._keeper.on_cut()
+        if marks.are_trained_weights_changed():
+            return
+        if marks.marked and (names := marks.changed_weights()):
+            run.warn(
+                f"the resume will not be bit for bit: it repeats what the loop did to {names[0]!r} "
+                "before the evaluation that was cut short"
+            )
+        elif self._evaluated_in == "tail" and not run.control.owed().evaluations:
+            run.warn(
+                "the resume will not be bit for bit: it skips the evaluation that was cut short, "
+                "and the rest of that iteration. It would run an `evaluate` callback again"
+            )
 
     def _open(self, loader: Iterable[T], this: Pass, *, skip: Skip) -> Iterable[T]:
         replay, position = self._keeper.replay, self._run.position

@@ -8,6 +8,7 @@ from trainmon.resuming import digests, trees
 from trainmon.runtime import randomness
 
 TRAINING = "training"
+_MAX_ROLES = 64  # a script may make ever new loaders
 
 
 @dataclass
@@ -39,7 +40,7 @@ class OwnedGenerators:
     def meet(self, role: str, loader: object, named: Iterable[Any], *, is_under_way: bool) -> None:
         """A pass that `is_under_way` gets its states back, however the script has seeded them."""
         known = {id(seen.generator): seen for each in self._seen.values() for seen in each}
-        earlier, stored = self._seen.get(role, []), self._waiting.pop(role, [])
+        earlier, stored = self._seen.pop(role, []), self._waiting.pop(role, [])
         others = set(map(id, named))
         self._seen[role] = []
         for index, generator in enumerate(randomness.generators_of(loader)):
@@ -56,6 +57,9 @@ class OwnedGenerators:
                     randomness.set_state(generator, stored[index]["state"])
                     seen.origin = origin
             self._seen[role].append(seen)
+        for roles in (self._seen, self._waiting, self._at_first_pass):
+            for oldest in [each for each in roles if each != TRAINING][:-_MAX_ROLES]:
+                del roles[oldest]
 
     def note_first_pass(self, role: str) -> None:
         if role not in self._at_first_pass:

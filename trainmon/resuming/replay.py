@@ -130,7 +130,9 @@ class Replay:
         """For any loader. Returns False for the training pass's own."""
         if (source := loaders.unwrapped(loader)) is self._loader:
             return False
+        generators = randomness.generators_of(source)
         role = f"{loaders.declared_length(source)} batches of {loaders.declared_batch_size(source)}"
+        role += str([g.initial_seed() for g in generators if isinstance(g, torch.Generator)])
         if self._owned.is_waiting(role):  # so the run that was saved had used it
             self._warm_up(source, is_training=False)
         self._owned.meet(role, source, self._state.values(), is_under_way=False)

@@ -1,9 +1,11 @@
 """The one copy of the state that a background save writes from."""
 
+import mmap
 import os
+import sys
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import torch
 
 from trainmon.resuming import trees
@@ -12,29 +14,57 @@ from trainmon.runtime import memory
 _ALIGNMENT = 64
 _FEW_VALUES = 1 << 22
 _SHARE_OF_SPARE_MEMORY = 0.8
+_ROOM_TO_GROW = 1 << 24  # address space alone, until it is used
+
+# From Linux's mman-common.h. Python's mmap module lacks the last.
+_FREE, _HUGE_PAGES, _WIPE_ON_FORK = 8, 14, 18
 
 
-def copy_to_host(root: Any, *, on_every_rank: bool) -> Any:
-    """Raises MemoryError where there is no room, counting the copies of this host's other ranks."""
-    distinct = {_identity(tensor): tensor for tensor in trees.tensors(root).values()}
-    sizes = {identity: _aligned_bytes(tensor) for identity, tensor in distinct.items()}
-    copies = _ranks_on_this_host() if on_every_rank else 1
-    if copies * sum(sizes.values()) > _SHARE_OF_SPARE_MEMORY * memory.spare_bytes():
-        raise MemoryError
+class Staging:
+    """It keeps one block for all saves, as touching fresh pages takes longer than the copying."""
 
-    # One block from NumPy, which asks for huge pages. Touching small ones for the first time takes
-    # several times as long as the copying itself.
-    in_block = [identity for identity, tensor in distinct.items() if trees.is_ordinary(tensor)]
-    block, copied = np.empty(sum(map(sizes.__getitem__, in_block)), np.uint8), {}
-    for identity, tensor in distinct.items():
-        if trees.is_ordinary(tensor) and tensor.numel():
-            flat = torch.from_numpy(block[: tensor.nbytes]).view(tensor.dtype)
-            strides = torch.empty_like(tensor, device="meta").stride()
-            copied[identity] = flat.as_strided(tensor.shape, strides).copy_(tensor)
-            block = block[sizes[identity] :]
-        else:
-            copied[identity] = tensor.to("cpu", copy=True)
-    return trees.map_leaves(root, lambda _, leaf: copied.get(_identity(leaf), leaf))
+    def __init__(self) -> None:
+        self._block: mmap.mmap | None = None
+
+    def copy(self, root: Any, *, on_every_rank: bool) -> Any:
+        """Raises MemoryError where there is no room, counting this host's other ranks."""
+        distinct = {_identity(tensor): tensor for tensor in trees.tensors(root).values()}
+        size = sum(_aligned_bytes(_local(tensor)) for tensor in distinct.values())
+        copies = _ranks_on_this_host() if on_every_rank else 1
+        if copies * size > _SHARE_OF_SPARE_MEMORY * memory.spare_bytes():
+            raise MemoryError
+        block, offset, copied = self._block_of(size), 0, {}
+        for identity, tensor in distinct.items():
+            if not (trees.is_ordinary(local := _local(tensor)) and local.numel()):
+                copied[identity] = tensor.to("cpu", copy=True)
+                continue
+            flat = torch.frombuffer(block, dtype=local.dtype, count=local.numel(), offset=offset)
+            strides = torch.empty_like(local, device="meta").stride()
+            copy = flat.as_strided(local.shape, strides).copy_(local)
+            if local is not tensor:  # from_local() would move it back to the mesh's device
+                copy = type(tensor)(copy, tensor._spec, requires_grad=False)
+            copied[identity], offset = copy, offset + _aligned_bytes(local)
+        return trees.map_leaves(root, lambda _, leaf: copied.get(_identity(leaf), leaf))
+
+    def release(self) -> None:
+        """The copy is written. The kernel may take the pages back whenever memory is short."""
+        self._advise(_FREE)
+
+    def _block_of(self, size: int) -> mmap.mmap:
+        if self._block is None or len(self._block) < size:
+            self._block = None
+            try:
+                self._block = mmap.mmap(-1, size + _ROOM_TO_GROW, access=mmap.ACCESS_COPY)
+            except OSError:
+                raise MemoryError from None
+            self._advise(_HUGE_PAGES)
+            self._advise(_WIPE_ON_FORK)  # or a loader's workers would keep a second copy alive
+        return self._block
+
+    def _advise(self, advice: int) -> None:
+        if sys.platform == "linux" and self._block is not None:
+            with suppress(OSError):
+                self._block.madvise(advice)
 
 
 def copy_if_small(tree: trees.Tree) -> trees.Tree:
@@ -44,16 +74,19 @@ def copy_if_small(tree: trees.Tree) -> trees.Tree:
     return trees.Tree(root, tree.notes)
 
 
+def _local(tensor: Any) -> Any:
+    return tensor.to_local() if trees.is_sharded(tensor) else tensor
+
+
 def _identity(leaf: Any) -> object:
     """The same for tied weights."""
     if not trees.is_ordinary(leaf):
         return id(leaf)
-    return leaf.device, leaf.data_ptr(), leaf.dtype, leaf.shape, leaf.stride()
+    return leaf.device, leaf.data_ptr(), leaf.dtype, leaf.shape, leaf.stride(), leaf.is_conj()
 
 
 def _aligned_bytes(tensor: Any) -> int:
-    local = tensor.to_local() if trees.is_sharded(tensor) else tensor
-    size = local.numel() * local.element_size() if local.layout == torch.strided else 0
+    size = tensor.numel() * tensor.element_size() if tensor.layout == torch.strided else 0
     return int(size + -size % _ALIGNMENT)
 
 

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from trainmon.core.events import Damaged, cause_of
 from trainmon.loop.run import Run
-from trainmon.resuming import entries, files, fitting, sharing, staging
+from trainmon.resuming import entries, files, fitting, sharing
 from trainmon.resuming.dicts import Originals
 from trainmon.resuming.files import DamagedError, Parcel
 from trainmon.resuming.fitting import Found, Layout, blaming
+from trainmon.resuming.staging import Staging
 from trainmon.resuming.trees import Key, Tree
 from trainmon.runtime.checkpoints import Entry, Folder
 from trainmon.runtime.distributed.peers import world_size
@@ -36,6 +37,7 @@ class Store:
         self._run, self._folder, self._state = run, folder, state
         self._stack = ExitStack()
         self._shards: Shards | None = None
+        self._staging = Staging()
         self._claim_name = ""
         self._is_closed = threading.Event()
         self._writing: Future[None] | None = None
@@ -57,6 +59,7 @@ class Store:
         if self._writing:
             wait([self._writing], _GIVE_UP_SECONDS)
         self._state, self._originals, self._writing = {}, Originals({}), None
+        self._staging = Staging()
         self._stack.close()
 
     def kept(self) -> set[Key]:
@@ -66,10 +69,11 @@ class Store:
         self, things: Mapping[str, Any], scalars: Mapping[str, float], *, is_aside: bool = False
     ) -> Path | Future[Path]:
         peers = self._run.peers
+        stage = self._staging
         parcel, shards = self._pack({**things, _KEPT: {"keys": list(self.kept())}})
         try:
             held, is_copy = (
-                [staging.copy_to_host(parcel, on_every_rank=bool(shards or peers.rank))],
+                [stage.copy(parcel, on_every_rank=bool(shards or peers.rank))],
                 True,
             )
         except MemoryError:
@@ -84,6 +88,8 @@ class Store:
             except BaseException as error:
                 traceback.clear_frames(error.__traceback__)  # or the error would keep the copy
                 raise
+            finally:
+                stage.release()
 
         def write_later(folder: Path) -> None:
             is_handed_over.wait()  # a write that ended first would be published on this thread
