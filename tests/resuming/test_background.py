@@ -1,5 +1,7 @@
+import mmap
 import threading
 import weakref
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 from tests.resuming.conftest import bias_in, counter
 from tests.support import eventually
 from trainmon import Checkpoints
+from trainmon.resuming.staging import Staging
 from trainmon.runtime import memory
 
 
@@ -113,3 +116,14 @@ def test_a_write_that_the_run_leaves_behind_is_given_up(recorder, out, slow_disk
         train()
     slow_disk.is_open.set()
     eventually(lambda: not list(out.iterdir()))
+
+
+@pytest.mark.parametrize(("spare_copies", "blocks"), [(5, 1), (2, 3)])
+def test_the_copys_memory_is_kept_only_where_it_is_ample(spare_copies, blocks, monkeypatch):
+    monkeypatch.setattr(memory, "spare_bytes", lambda: 4096 * spare_copies)
+    monkeypatch.setattr(mmap, "mmap", made := Mock(wraps=mmap.mmap))
+    staging = Staging()
+    for value in range(3):
+        assert staging.copy(torch.full([512], value), on_every_rank=False).sum() == 512 * value
+        staging.release()
+    assert made.call_count == blocks

@@ -13,25 +13,28 @@ from trainmon.runtime import memory
 
 _ALIGNMENT = 64
 _FEW_VALUES = 1 << 22
-_SHARE_OF_SPARE_MEMORY = 0.8
+_SHARE_TO_TAKE, _SHARE_TO_KEEP = 0.8, 0.25  # of the spare memory
 _ROOM_TO_GROW = 1 << 24  # address space alone, until it is used
 
-# From Linux's mman-common.h. Python's mmap module lacks the last.
-_FREE, _HUGE_PAGES, _WIPE_ON_FORK = 8, 14, 18
+# From Linux's mman-common.h. Python's mmap module lacks the second.
+_HUGE_PAGES, _WIPE_ON_FORK = 14, 18
 
 
 class Staging:
-    """It keeps one block for all saves, as touching fresh pages takes longer than the copying."""
+    """Where memory is ample it keeps its block, as touching fresh pages is slower than copying."""
 
     def __init__(self) -> None:
         self._block: mmap.mmap | None = None
+        self._kept_bytes = 0
 
     def copy(self, root: Any, *, on_every_rank: bool) -> Any:
         """Raises MemoryError where there is no room, counting this host's other ranks."""
         distinct = {_identity(tensor): tensor for tensor in trees.tensors(root).values()}
         size = sum(_aligned_bytes(_local(tensor)) for tensor in distinct.values())
         copies = _ranks_on_this_host() if on_every_rank else 1
-        if copies * size > _SHARE_OF_SPARE_MEMORY * memory.spare_bytes():
+        spare = memory.spare_bytes() / copies + self._kept_bytes
+        self._kept_bytes = size if size <= _SHARE_TO_KEEP * spare else 0
+        if size > _SHARE_TO_TAKE * spare:
             raise MemoryError
         block, offset, copied = self._block_of(size), 0, {}
         for identity, tensor in distinct.items():
@@ -39,16 +42,17 @@ class Staging:
                 copied[identity] = tensor.to("cpu", copy=True)
                 continue
             flat = torch.frombuffer(block, dtype=local.dtype, count=local.numel(), offset=offset)
-            strides = torch.empty_like(local, device="meta").stride()
-            copy = flat.as_strided(local.shape, strides).copy_(local)
+            dense = local if local.is_contiguous() else torch.empty_like(local, device="meta")
+            copy = flat.as_strided(local.shape, dense.stride()).copy_(local)
             if local is not tensor:  # from_local() would move it back to the mesh's device
                 copy = type(tensor)(copy, tensor._spec, requires_grad=False)
             copied[identity], offset = copy, offset + _aligned_bytes(local)
         return trees.map_leaves(root, lambda _, leaf: copied.get(_identity(leaf), leaf))
 
     def release(self) -> None:
-        """The copy is written. The kernel may take the pages back whenever memory is short."""
-        self._advise(_FREE)
+        """The save is written."""
+        if not self._kept_bytes:
+            self._block = None
 
     def _block_of(self, size: int) -> mmap.mmap:
         if self._block is None or len(self._block) < size:
@@ -57,14 +61,11 @@ class Staging:
                 self._block = mmap.mmap(-1, size + _ROOM_TO_GROW, access=mmap.ACCESS_COPY)
             except OSError:
                 raise MemoryError from None
-            self._advise(_HUGE_PAGES)
-            self._advise(_WIPE_ON_FORK)  # or a loader's workers would keep a second copy alive
+            # Without the wiping, a loader's forked workers would keep a second copy alive.
+            for advice in (_HUGE_PAGES, _WIPE_ON_FORK) if sys.platform == "linux" else ():
+                with suppress(OSError):
+                    self._block.madvise(advice)
         return self._block
-
-    def _advise(self, advice: int) -> None:
-        if sys.platform == "linux" and self._block is not None:
-            with suppress(OSError):
-                self._block.madvise(advice)
 
 
 def copy_if_small(tree: trees.Tree) -> trees.Tree:
