@@ -41,6 +41,8 @@ def what_the_reader_has():
         "loader": loader,
         "validation_loader": loader,
         "train_step": train_step,
+        "get_batch": lambda: loader[0],
+        "has_improved": lambda: False,
         "save": lambda step: torch.save(model.state_dict(), f"{step}.pt"),
         "write": lambda folder: torch.save(model.state_dict(), folder / "model.pt"),
         "state": {"model": model},

@@ -285,4 +285,4 @@ def test_two_claims_that_cross_do_not_both_stand(folder, monkeypatch):
     monkeypatch.setattr(claim._Claim, "_write", write_together)
     with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
         tries = [pool.submit(stack.enter_context, folder.claimed()) for _ in range(2)]
-        assert {type(each.exception()) for each in tries} == {type(None), RuntimeError}
+        assert {type(each.exception()) for each in tries} == {type(None), claim.InUseError}

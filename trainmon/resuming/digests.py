@@ -9,7 +9,8 @@ import torch
 
 from trainmon.resuming import trees
 
-_SMALL_TENSOR, _SAMPLED_VALUES = 4096, 128
+_SMALL_TENSOR = 8192  # is read whole, as a generator's state must be
+_SAMPLED_VALUES = 128
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

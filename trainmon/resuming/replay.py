@@ -128,7 +128,8 @@ class Replay:
 
     def begin_other_pass(self, loader: object) -> bool:
         """For any loader. Returns False for the training pass's own."""
-        if (source := loaders.unwrapped(loader)) is self._loader:
+        source = loaders.unwrapped(loader)
+        if any(source is part for part in loaders.parts(self._loader)):
             return False
         generators = randomness.generators_of(source)
         role = f"{loaders.declared_length(source)} batches of {loaders.declared_batch_size(source)}"
