@@ -17,11 +17,12 @@ from trainmon.loop import resume
 from trainmon.loop.dispatcher import Dispatcher
 from trainmon.loop.evaluator import CutShort, Evaluator
 from trainmon.loop.extensions import Log, watch_device
-from trainmon.loop.plain import PlainLoop, Skip, read_skip
+from trainmon.loop.plain import PlainLoop
 from trainmon.loop.run import Run
 from trainmon.loop.saver import Saver, Saving
 from trainmon.loop.services import Services
 from trainmon.loop.settings import check_callbacks, read_settings
+from trainmon.loop.skipping import Skip, read_skip
 from trainmon.loop.snapshot import snapshot
 from trainmon.runtime import process
 from trainmon.runtime.checkpoints import Checkpoints, folder_of

@@ -84,7 +84,7 @@ def train(rank, size, kind, folder=None, stop_at=None, is_random=True, every=1, 
                     signal.raise_signal(options.get("signal", signal.SIGTERM))
                 if own["batches"] % every == 0:
                     optimizer.step()
-                    optimizer.zero_grad()
+                    optimizer.zero_grad(set_to_none=kind != "inner")
                     if stop_at and own["batches"] >= stop_at:
                         time.sleep(0.3)  # or the run could end before the ranks have agreed
                     rec.step()

@@ -361,12 +361,12 @@ def one_step_an_epoch(job):
             job.scheduler.step()
 
 
-def chained(job, *, are_seeded=False):
-    options = [{"generator": seeded(seed)} if are_seeded else {} for seed in (1, 2)]
+def chained(job, *, seeds=(), join=itertools.chain):
+    options = [{"generator": seeded(seed)} for seed in seeds] or [{}, {}]
     parts = [DataLoader(plain()[:6], 3, shuffle=True, **each) for each in options]
     with job.recorder(total_epochs=2) as rec:
         for _ in rec.epochs():
-            for batch in rec.batches(itertools.chain(*parts)):
+            for batch in rec.batches(join(*parts)):
                 job.learn(batch)
                 rec.step()
 
@@ -483,7 +483,8 @@ SCRIPTS = {
     "evaluation after the pass": lambda job: evaluations(job, by="body"),
     "evaluation before the pass": lambda job: evaluations(job, by="head"),
     "chained": chained,
-    "chained, own generators": partial(chained, are_seeded=True),
+    "chained, own generators": partial(chained, seeds=[1, 1]),
+    "zipped": partial(chained, seeds=[1, 2], join=lambda *p: map(torch.cat, zip(*p, strict=True))),
     "cycled": cycled,
     "shuffled by the head": shuffled_by_the_head,
     "thawed": thawed,

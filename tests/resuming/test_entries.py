@@ -277,3 +277,15 @@ def test_an_optimizer_with_its_parameters_in_another_order_does_not_fit(carry):
 
     with pytest.raises(ValueError, match=r"'optimizer'.*parameter 0 of 'model' where"):
         carry(make(1), make(-1))
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_an_optimizer_that_lists_a_parameter_twice_resumes(carry):
+    def make():
+        model = torch.nn.Linear(1, 1)
+        return {"model": model, "optimizer": torch.optim.Adam([model.weight, *model.parameters()])}
+
+    saved, resumed = make(), make()
+    saved["model"](torch.ones(1)).backward()
+    carry(saved, resumed, saved["optimizer"].step)
+    assert repr(resumed["optimizer"].state_dict()) == repr(saved["optimizer"].state_dict())

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -188,8 +189,8 @@ def with_a_cut_evaluation(change):
     ("change", "warning"),
     [
         ("nothing", None),
-        ("swap", "has left other weights in the model"),
-        ("swap in the callback", "has left other weights in the model"),
+        ("swap", "has other weights than training left"),
+        ("swap in the callback", "has other weights than training left"),
         ("average", "repeats what the loop did to 'average'"),
         ("tail", "skips the evaluation that was cut short"),
     ],
@@ -202,3 +203,76 @@ def test_a_cut_evaluation_harms_no_weights_and_says_what_it_costs(
     assert (job.processes, job.weights()) == (2, Job(script).run().weights())
     said = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
     assert [warning in text for text in said] == [True] * bool(warning)
+
+
+def test_weights_that_the_unwinding_swaps_back_are_saved(tmp_path):
+    def script(job):
+        with job.recorder(total_steps=3) as rec:
+            for _ in rec.steps():
+                job.model[0].bias.data *= -1
+                try:
+                    with rec.evaluating():
+                        for _ in rec.batches(iter("ab")):
+                            job.moment()
+                finally:
+                    job.model[0].bias.data *= -1
+                job.learn(plain())
+                rec.step()
+
+    job = Job(script, tmp_path, {7: "signal"}).run()
+    assert (len(job.trained_on), job.weights()) == (3, Job(script).run().weights())
+
+
+@pytest.mark.slow
+def test_a_validation_loader_that_is_made_anew_draws_its_seed_each_time(tmp_path):
+    def script(job):
+        with job.recorder() as rec:
+            for _ in rec.epochs():
+                for batch in rec.batches([plain()]):
+                    job.learn(batch)
+                    rec.step()
+                list(DataLoader(plain(), 8, num_workers=1, persistent_workers=True))
+
+    assert Job(script, tmp_path, {2: "signal"}).run().weights() == Job(script).run().weights()
+
+
+class ResetsItself:
+    def __iter__(self):
+        self.left = 300
+        return self
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        self.left -= 1
+        return torch.rand(())
+
+
+def each(value):
+    return DataLoader([0, 1], collate_fn=lambda _: value)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize(
+    ("make", "batches"),
+    [
+        (ResetsItself, 300),
+        (lambda: each(memoryview(b"a")), 2),
+        (lambda: each(torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])), 2),
+        (lambda: DataLoader(torch.utils.data.Subset({"a": 1, "b": 2}, ["a", "b"])), 2),
+    ],
+)
+def test_an_unusual_loader_gives_its_batches_as_ever(make, batches, recorder):
+    with recorder({"counts": {}}) as rec:
+        for _ in rec.batches(make()):
+            rec.step()
+    assert rec.status().step == batches
+
+
+def test_quick_epochs_are_spared_a_look_at_the_state(recorder, clock):
+    entry = Mock(spec=["state_dict", "load_state_dict"], **{"state_dict.return_value": {}})
+    with recorder({"entry": entry}, total_epochs=100, clock=clock) as rec:
+        for _ in rec.epochs():
+            for _ in rec.batches([0]):
+                rec.step()
+    assert entry.state_dict.call_count < 10

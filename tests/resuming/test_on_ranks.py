@@ -58,7 +58,7 @@ def said(ranks, words):
 
 
 # On two ranks, the order of a sum makes no difference.
-JOBS = [(2, "zero"), (3, "ddp"), (4, "inner")]
+JOBS = [(2, "zero"), (3, "ddp"), (3, "inner"), (4, "ddp")]
 if SHARDED:
     JOBS += [(3, "fsdp"), (2, "wrapped"), (4, "stages")]
 

@@ -1,24 +1,22 @@
 """A loop that the user writes with `epochs()`, `batches()` and `step()`, or with some of them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from itertools import islice
 from typing import Any, Literal, TypeVar
 
 from trainmon.core.actions import Due
-from trainmon.core.events import Skipping, StillSkipping
-from trainmon.core.intents import PLANNED, URGENT
+from trainmon.core.events import Skipping
+from trainmon.core.intents import PLANNED
 from trainmon.loop.dispatcher import Dispatcher
 from trainmon.loop.passes import CALL_STEP, MAX_ACCUMULATION, Pass, PassTracker
 from trainmon.loop.run import Run
 from trainmon.loop.saver import Saving
-from trainmon.runtime import jumping, loaders
+from trainmon.loop.skipping import Skip, skip_done
+from trainmon.runtime import loaders
 
 T = TypeVar("T")
-Skip = bool | Literal["indices"]
 
 _MAX_PASSES_AFTER_THE_END = 2_000_000  # `range(10**6)` is a common way to write "enough epochs"
-_FIRST_SKIP_REPORT_SECONDS, _SKIP_REPORT_SECONDS = 5.0, 30.0
 _NOT_RESTORED = (
     "the loader's state was not restored, so {}. Keep loader.state_dict() in each checkpoint, and "
     "load it with the recorder's"
@@ -250,7 +248,9 @@ class PlainLoop:
             this.shows_length = False
             position.distrust_epoch()
         elif done and not is_restored:
-            return self._skip(loader, done, may_jump=skip == "indices")
+            run.outputs.emit(Skipping(done, position.epoch, self._reshuffles(loader)))
+            batches = self._from_the_start(loader, replayed=done)
+            return skip_done(run, self._dispatcher, loader, batches, may_jump=skip == "indices")
         is_spent = may_be_spent and not done and (is_restored or not skip)
         if is_spent or done:
             return loaders.once_more_if_empty(loader) if is_spent else loader
@@ -264,35 +264,6 @@ class PlainLoop:
 
     def _reshuffles(self, loader: object) -> bool:
         return loaders.shuffles_afresh(loader)
-
-    def _skip(self, loader: Iterable[T], batches: int, *, may_jump: bool) -> Iterator[T]:
-        run, position, is_alone = self._run, self._run.position, self._run.peers.size == 1
-        run.outputs.emit(Skipping(batches, position.epoch, self._reshuffles(loader)))
-        can_jump, began = jumping.can_jump(loader), run.clock()
-        report_at = began + _FIRST_SKIP_REPORT_SECONDS
-        with run.pausing("startup"):
-            skipped = min(batches, position.declared_batches or 0) if may_jump and can_jump else 0
-            source = (
-                jumping.jump(loader, skipped)
-                if skipped
-                else iter(self._from_the_start(loader, replayed=batches))
-            )
-            for _ in islice(source, batches - skipped):
-                skipped += 1
-                run.timeline.marked = now = run.clock()
-                if now >= report_at:
-                    left = (now - began) / skipped * (batches - skipped)
-                    run.outputs.emit(StillSkipping(skipped, batches, left, can_jump))
-                    report_at = now + _SKIP_REPORT_SECONDS
-                if is_alone and run.control.is_urgent(now):
-                    run.control.read_timers(now)
-                    self._dispatcher.cross("between", run.control.wanted() & URGENT)
-                    return source
-        if skipped < batches and is_alone:  # the loader has become shorter
-            position.batches = position.batches_at_step = skipped
-            position.distrust_epoch()
-        run.schedule.restart(run.clock())
-        return source
 
     def _join(self, source: Iterable[T], this: Pass) -> Iterator[T]:
         """Ends on every rank where it ends on the shortest."""
@@ -308,18 +279,3 @@ class PlainLoop:
             if not others_have_more:
                 return
         this.short_rank = short - 1
-
-
-def read_skip(skip: object, loader: object) -> Skip:
-    """On the first pass, rather than on the resume that depends on it."""
-    if not isinstance(skip, str):
-        return bool(skip)
-    if skip.strip().lower() != "indices":
-        raise ValueError(f"skip is True, False or 'indices', not {skip!r:.80}")
-    needs_none = isinstance(loader, Sequence) or loaders.keeps_own_place(loader)
-    if not (needs_none or jumping.can_jump(loader)):
-        raise ValueError(
-            "skip='indices' needs a torch DataLoader itself, on a map-style dataset. For a stream, "
-            "use a loader that keeps its own place, such as torchdata's StatefulDataLoader"
-        )
-    return "indices"

@@ -13,6 +13,7 @@ from trainmon.core.state import Lifetime
 from trainmon.core.status import Checkpoint
 from trainmon.loop.run import Run
 from trainmon.runtime.distributed.peers import RanksLostError
+from trainmon.runtime.distributed.store import poll
 from trainmon.runtime.futures import as_future
 
 # All else is a failed save: torch.distributed.checkpoint's errors are not Exceptions.
@@ -92,9 +93,13 @@ class Saver:
 
     def wait_after_error(self) -> None:
         """A save that is under way may yet keep the work. No rank can meet another now."""
-        if (write := self._write) and (self._run.peers.size == 1 or self.needs_no_loop):
+        write, peers = self._write, self._run.peers
+        if write and peers.size == 1:
             with self._run.pausing("save"):
                 self._wait(write, _WAIT_AFTER_ERROR_SECONDS)
+        elif write and (future := write.future) and self.needs_no_loop:
+            with self._run.pausing("save"):
+                poll(lambda: future.done() or peers.are_lost(), _WAIT_AFTER_ERROR_SECONDS)
 
     @contextmanager
     def _writing(self) -> Iterator[_Write]:

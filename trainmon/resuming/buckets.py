@@ -45,10 +45,14 @@ class Buckets:
                 if is_rebuilt:
                     self._orders[place] = _order_in_buckets(wrapper)
 
-    def state_dict(self) -> dict[int, list[int]]:
-        return self._orders
+    def state_dict(self) -> dict[str, Any]:
+        """DDP scales a gradient that lies in its bucket already with another rounding."""
+        wrappers = self._wrappers.items()
+        filled = [place for place, w in wrappers if any(p.grad is not None for p in w.parameters())]
+        return {"orders": self._orders, "have_gradients": filled}
 
-    def load_state_dict(self, orders: Mapping[int, list[int]]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        orders = state["orders"]
         for place, wrapper in self._wrappers.items():
             parameters = list(wrapper.parameters())
             if sorted(order := orders.get(place, [])) != sorted(_order_in_buckets(wrapper)):
@@ -57,7 +61,7 @@ class Buckets:
             wrapper.reducer.prepare_for_backward([])
             for index in order:
                 parameters[index].backward(torch.zeros_like(parameters[index]))
-            wrapper.zero_grad()
+            wrapper.zero_grad(set_to_none=place not in state["have_gradients"])
             self._orders[place] = order
 
 

@@ -92,7 +92,9 @@ def is_loader(thing: object) -> bool:
 def counterparts(thing: Any, name: str) -> dict[Key, Any]:
     """A stored tensor is sharded like the live one at its key, or at its parent's."""
     if isinstance(thing, Optimizer):
-        return {("state", index): p for index, p in enumerate(optimizers.parameters_of(thing))}
+        return {
+            ("state", index): p for index, p in enumerate(optimizers.numbered_parameters(thing))
+        }
     if isinstance(thing, optimizers.Gradients):
         return {(index,): parameter for index, parameter in enumerate(thing.parameters)}
     return {} if is_loader(thing) else trees.tensors(dump(thing, name).root)

@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
-from trainmon.resuming import digests
+from trainmon.resuming import digests, trees
 
 T = TypeVar("T")
 
@@ -25,7 +26,9 @@ class Fetches:
     def follow(self, loader: Iterable[T], replayed: int, *, is_comparable: bool) -> Iterator[T]:
         """The loader's batches, of which the first `replayed` were fetched before a resume."""
         is_plain = isinstance(loader, torch.utils.data.DataLoader | Sequence)
-        source = iter(loader) if is_plain else self._with_draws(iter(loader), replayed)
+        # By next() alone: another iter() would reset some loaders, and `yield from` close them.
+        source: Iterator[T] = map(next, itertools.repeat(iter(loader)))
+        source = source if is_plain else self._with_draws(source, replayed)
         for batch in itertools.islice(source, 1):
             earlier, self._first_batch = self._first_batch, digests.fingerprint(_numbers_in(batch))
             if replayed and is_comparable and earlier not in (None, self._first_batch):
@@ -65,8 +68,8 @@ def _numbers_in(batch: Any) -> Any:
     if isinstance(batch, Mapping | list | tuple):
         items = batch.values() if isinstance(batch, Mapping) else batch
         return [_numbers_in(item) for item in itertools.islice(items, 1000)]
-    if hasattr(batch, "tobytes") and not batch.dtype.hasobject:
-        return batch.flat[:1000].tobytes()
-    if isinstance(batch, torch.Tensor):
+    if type(batch) is np.ndarray and batch.dtype.kind in "biuf":
+        return batch.flat[:1000].tolist()
+    if trees.is_ordinary(batch):
         return batch.detach()
     return batch if type(batch) in (int, float, str) else None

@@ -22,6 +22,7 @@ from trainmon.resuming.optimizers import Frozen, Gradients
 from trainmon.resuming.other_loaders import OtherLoaders
 from trainmon.resuming.replay import INEXACT, Replay
 from trainmon.resuming.scores import Scores
+from trainmon.resuming.shape import Shape
 from trainmon.resuming.store import Store
 from trainmon.runtime import loaders, randomness
 from trainmon.runtime.checkpoints import Folder
@@ -40,10 +41,7 @@ class Keeper:
         self._run, self._dispatcher, self._state = run, dispatcher, state
         self._store, self.scores = Store(run, folder, state), Scores(run, folder)
         self.replay = Replay(state, run.warn)
-        # What the loop has shown of itself, in this process or an earlier one.
-        self.shape = dict.fromkeys(
-            ("has_tail", "uses_steps", "is_in_bare_epoch", "is_in_pass", "has_stray_pass"), False
-        )
+        self.shape = Shape()
         self.is_exact = False  # it has resumed from a checkpoint that has the random state
         self.is_resized = False  # that was made on another number of ranks
         self.saved_step: int | None = None
@@ -57,7 +55,7 @@ class Keeper:
         self._stack.callback(self._store.close)
         self._store.open()
         self._frozen, self._buckets = Frozen(self._state), Buckets(self._state)
-        self._stack.enter_context(self._other_loaders.watching(self.replay.begin_other_pass))
+        self._stack.enter_context(self._other_loaders.watching(self._before_any_pass))
         if found := self._store.find():
             self._resume(found)
 
@@ -75,10 +73,19 @@ class Keeper:
     def has_loader(self) -> bool:
         return any(map(entries.is_loader, self._state.values()))
 
+    def begin_loop(self) -> None:
+        self.replay.return_to_present()
+        self._other_loaders.begin_loop()
+
+    def begin_epoch(self) -> None:
+        self.replay.begin_epoch()
+        self.marks.begin_epoch(self._run.clock(), may_be_cut=self.shape.may_be_cut)
+        self.mark()
+
     def mark(self) -> None:
-        self.marks.mark(
-            {n: t for n, t in self._things().items() if n not in (_GRADIENTS, _BUCKETS)}
-        )
+        if self.marks.are_wanted:
+            things = self._things()
+            self.marks.mark({n: things[n] for n in things if n not in (_GRADIENTS, _BUCKETS)})
 
     def undo_head(self) -> None:
         self.marks.undo_head(self._store.kept())
@@ -134,19 +141,23 @@ class Keeper:
         run = self._run
         if run.peers.maximum("end a cut", [self.marks.are_trained_weights_changed()])[0]:
             run.warn(
-                "not saving, because the evaluation that was cut short has left other weights in "
-                "the model. Swap them back in a `finally`, inside the evaluation"
+                "not saving: an evaluation was cut short, and the model has other weights than "
+                "training left in it. If the script swaps them, swap them back in a `finally`"
             )
             with run.controlling() as control:
                 control.refuse_saves()
 
     def before_pass(self, loader: object) -> None:
+        self.shape.may_be_cut = True
         self.replay.begin_other_pass(loader)
 
     def on_scores(self, names: Iterable[str]) -> None:
         self.scores.note(names)
         self.scores.warn_if_goal_is_unseen()
         self.ask_to_save_if_best()
+
+    def _before_any_pass(self, loader: object) -> bool:
+        return self.replay.begin_other_pass(loader) and not self._dispatcher.evaluator.current
 
     def _save(self, step: int) -> Path | Future[Path]:
         self.saved_step = step
@@ -155,8 +166,8 @@ class Keeper:
     def _write(self, *, is_aside: bool) -> Path | Future[Path]:
         run = self._run
         self._buckets.learn_orders()
-        is_stray = self._other_loaders.is_one_in_mid_pass and not self.shape["is_in_pass"]
-        self.shape["has_stray_pass"] = is_stray
+        is_stray = not self.shape.is_in_pass and self._other_loaders.is_one_in_mid_pass()
+        self.shape.has_stray_pass = is_stray
         things = self._things() | {RECORDER: resume.dump(run, self._dispatcher).dump()}
         if not run.position.carries_gradients:
             del things[_GRADIENTS]
@@ -210,9 +221,9 @@ class Keeper:
     def _difference(self, found: Found) -> str | None:
         if not self.is_exact:
             return "a `save` callback wrote the checkpoint, so it has no random state"
-        if self.shape["is_in_bare_epoch"]:
+        if self.shape.is_in_bare_epoch:
             return "the epoch starts over, as its batches do not come from rec.batches()"
-        if self.shape["has_stray_pass"]:
+        if self.shape.has_stray_pass:
             return "a loader's pass starts over, as its batches do not come from rec.batches()"
         if self.is_resized:
             return (

@@ -12,15 +12,19 @@ from typing import Any, Literal, TypeVar
 
 from trainmon.core.actions import Due
 from trainmon.loop.dispatcher import Dispatcher
+from trainmon.loop.evaluator import CutShort
 from trainmon.loop.passes import Pass
-from trainmon.loop.plain import PlainLoop, Skip
+from trainmon.loop.plain import PlainLoop
 from trainmon.loop.run import Run
 from trainmon.loop.saver import Saving
+from trainmon.loop.skipping import Skip
 from trainmon.resuming.keeper import Keeper
 from trainmon.runtime import loaders
 from trainmon.runtime.checkpoints import Folder
 
 T = TypeVar("T")
+
+_CUT = "the evaluation that was cut short"
 
 
 class ResumingLoop(PlainLoop):
@@ -47,8 +51,8 @@ class ResumingLoop(PlainLoop):
         run, keeper = self._run, self._keeper
         run.signals.holds_interrupt = True
         if run.schedule.evaluate.every and "evaluate" not in run.callbacks:
-            keeper.shape["has_tail"] = True  # the loop answers `Due.evaluate` there
-        super().start(weights_are_loaded=weights_are_loaded and not keeper.shape["uses_steps"])
+            keeper.shape.has_tail = True  # the loop answers `Due.evaluate` there
+        super().start(weights_are_loaded=weights_are_loaded and not keeper.shape.uses_steps)
         if keeper.is_exact:  # what comes before the loop has drawn its numbers once already
             keeper.replay.hold_present()
 
@@ -61,7 +65,7 @@ class ResumingLoop(PlainLoop):
         self._stack.close()
 
     def epochs(self) -> Iterator[int]:
-        self._keeper.replay.return_to_present()
+        self._keeper.begin_loop()
         for epoch in super().epochs():
             self._begin_body()
             yield epoch
@@ -69,8 +73,8 @@ class ResumingLoop(PlainLoop):
         self._end_if_stopped()
 
     def steps(self) -> Iterator[int]:
-        self._keeper.replay.return_to_present()
-        self._keeper.shape["uses_steps"] = True
+        self._keeper.begin_loop()
+        self._keeper.shape.uses_steps = True
         try:
             for self._yielded_step in super().steps():
                 yield self._yielded_step
@@ -98,16 +102,16 @@ class ResumingLoop(PlainLoop):
         run, keeper, position = self._run, self._keeper, self._run.position
         keeper.replay.drop_present()
         keeper.marks.forget()
-        is_bare = keeper.shape["is_in_bare_epoch"] = self._is_in_bare_epoch
-        keeper.shape["is_in_pass"] = bool(self._open_pass)
+        is_bare = keeper.shape.is_in_bare_epoch = self._is_in_bare_epoch
+        keeper.shape.is_in_pass = bool(self._open_pass)
         is_iterating = bool(self._open_pass) or self._yielded_step is not None
         is_first_of_body = self._body is not None and position.step == self._body[0] + 1
         is_whole_epoch = is_bare and is_first_of_body and position.steps_per_epoch() in (None, 1)
-        run.control.defer_to_tail(is_whole_epoch or (is_iterating and keeper.shape["has_tail"]))
+        run.control.defer_to_tail(is_whole_epoch or (is_iterating and keeper.shape.has_tail))
         due = super().after_step(now)
         if is_iterating:
             self._is_in_tail = True
-            if keeper.has_saved_this_step or (run.steps_here == 1 and not keeper.shape["has_tail"]):
+            if keeper.has_saved_this_step or (run.steps_here == 1 and not keeper.shape.has_tail):
                 self._watch_tail()
         elif due.stop and not is_whole_epoch:
             self._end_if_stopped()
@@ -131,8 +135,12 @@ class ResumingLoop(PlainLoop):
         is_outermost = self._dispatcher.evaluator.current is None
         is_owed, self._evaluated_in = self._run.control.due.evaluate, self._place
         moment = self._keeper.replay.at_present() if is_owed else nullcontext()
-        with moment, super().own_evaluation():
-            yield
+        try:
+            with moment, super().own_evaluation():
+                yield
+        except CutShort:
+            self._keeper.marks.leave_cut_evaluation()
+            raise
         if is_outermost:
             self._save_if_best()
 
@@ -161,8 +169,7 @@ class ResumingLoop(PlainLoop):
         run, keeper = self._run, self._keeper
         self._body = run.position.step, self._passes.begun
         if not self._resumes_in_mid_epoch:
-            keeper.replay.begin_epoch()
-            keeper.mark()
+            keeper.begin_epoch()
             return
         keeper.replay.rewind_to_epoch_start()
         if not run.control.due.evaluate:  # or the head has new work to do, which must stand
@@ -206,7 +213,7 @@ class ResumingLoop(PlainLoop):
         self._body, self._open_pass, self._is_in_tail, self._before_tail = None, 0, False, None
         keeper.marks.forget()
         if not self._run.control.stop_reason:
-            keeper.shape["is_in_bare_epoch"] = False
+            keeper.shape.is_in_bare_epoch = False
             if is_saved_too_soon and has_stepped:
                 keeper.ask("save:again")
             keeper.ask_to_save_if_best()
@@ -215,7 +222,7 @@ class ResumingLoop(PlainLoop):
         self._is_in_tail = False
         first_step = self._before_tail[0] if self._before_tail else 0
         if self._tail_has_changed_state():
-            self._keeper.shape["has_tail"] = True
+            self._keeper.shape.has_tail = True
             if (self._keeper.saved_step or 0) >= first_step:
                 self._keeper.ask("save:again")
         if self._run.control.has_save_or_stop_due:  # or the next step could not take the fast path
@@ -255,16 +262,15 @@ class ResumingLoop(PlainLoop):
         self._keeper.on_cut()
         if marks.are_trained_weights_changed():
             return
+        difference = None
         if marks.marked and (names := marks.changed_weights()):
-            run.warn(
-                f"the resume will not be bit for bit: it repeats what the loop did to {names[0]!r} "
-                "before the evaluation that was cut short"
-            )
+            difference = f"repeats what the loop did to {names[0]!r} before {_CUT}"
+        elif self._evaluated_in == "after the pass" and not marks.marked:
+            difference = f"repeats what the loop did between the pass and {_CUT}"
         elif self._evaluated_in == "tail" and not run.control.owed().evaluations:
-            run.warn(
-                "the resume will not be bit for bit: it skips the evaluation that was cut short, "
-                "and the rest of that iteration. It would run an `evaluate` callback again"
-            )
+            difference = f"skips {_CUT}, unlike an `evaluate` callback, and the code after it"
+        if difference:
+            run.warn(f"the resume will not be bit for bit: it {difference}")
 
     def _open(self, loader: Iterable[T], this: Pass, *, skip: Skip) -> Iterable[T]:
         replay, position = self._keeper.replay, self._run.position

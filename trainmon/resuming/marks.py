@@ -5,6 +5,7 @@ again, so its checkpoint has the state from where the part began.
 """
 
 import copy
+import math
 from collections.abc import Mapping, Set
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,8 @@ from trainmon.resuming import digests, entries, staging
 from trainmon.resuming.optimizers import parameters_of
 from trainmon.resuming.trees import Key, Tree
 
+_QUICK_EPOCH_SECONDS = 1.0
+
 
 class Marks:
     def __init__(self, state: Mapping[str, Any]) -> None:
@@ -24,6 +27,14 @@ class Marks:
             str, tuple[Any, ...]
         ] = {}  # the dicts that this epoch's head changed
         self._weights: dict[str, int] = {}
+        self.are_wanted = True
+        self._epoch_began = -math.inf
+
+    def begin_epoch(self, now: float, *, may_be_cut: bool) -> None:
+        """A quick epoch is spared their cost, unless the script has shown that it needs them."""
+        is_quick = now - self._epoch_began < _QUICK_EPOCH_SECONDS
+        self.are_wanted = may_be_cut or bool(self.before_head) or not is_quick
+        self._epoch_began = now
 
     def mark(self, things: Mapping[str, Any]) -> None:
         """Large tensors are not copied, so this can undo only the likes of a scheduler's step."""
@@ -40,6 +51,11 @@ class Marks:
     def begin_evaluation(self) -> None:
         if not self.marked:
             self._weights = self._glance_at_weights()
+
+    def leave_cut_evaluation(self) -> None:
+        """If a swap lies around the evaluation, then what the unwinding changes later undoes it."""
+        if not (self.marked or self.changed_weights()):
+            self._weights = {}
 
     def changed_weights(self) -> list[str]:
         """The models and optimizers whose parameters have changed since then."""

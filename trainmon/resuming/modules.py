@@ -46,7 +46,8 @@ def _is_composed(module: Module) -> bool:
 
 def _saves_a_part(module: Module) -> bool:
     """As scripts do that keep only their adapters."""
-    return _overrides(module, "state_dict") and not _overrides(module, "load_state_dict")
+    loads_its_way = any(_overrides(module, m) for m in ("load_state_dict", "_load_from_state_dict"))
+    return _overrides(module, "state_dict") and not loads_its_way
 
 
 def _overrides(module: Module, method: str) -> bool:

@@ -18,7 +18,7 @@ def dump(optimizer: Any, name: str) -> Tree:
         groups = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
         local = optimizer.optim.state_dict()
         return trees.plant({"ranks": optimizer.world_size, "groups": groups, "local": local}, name)
-    tree, parameters = trees.plant(optimizer.state_dict(), name), parameters_of(optimizer)
+    tree, parameters = trees.plant(optimizer.state_dict(), name), numbered_parameters(optimizer)
     for key, tensor in trees.tensors(tree.root).items():
         match key:
             case "state", int(index), field if field != "step":
@@ -38,7 +38,7 @@ def load(optimizer: Any, tree: Tree) -> None:
         return
     optimizer.load_state_dict(stored)
     # That has cast each tensor to its parameter's dtype, which rounds master weights.
-    parameters = parameters_of(optimizer)
+    parameters = numbered_parameters(optimizer)
     for _, index, field in (key for key, note in tree.notes.items() if note == _OWN_DTYPE):
         if field in (state := optimizer.state.get(parameters[index], {})):
             state[field] = stored["state"][index][field].to(state[field].device)
@@ -51,7 +51,12 @@ def describe_parameters(optimizer: Optimizer, state: Mapping[str, Any]) -> list[
         for name in sorted(name for name, thing in state.items() if isinstance(thing, Module))
         for index, parameter in enumerate(state[name].parameters())
     }
-    return [places.get(id(p)) or _describe_shape(p) for p in parameters_of(optimizer)]
+    return [places.get(id(p)) or _describe_shape(p) for p in numbered_parameters(optimizer)]
+
+
+def numbered_parameters(optimizer: Optimizer) -> list[Any]:
+    """As its state numbers them, which counts one that it lists twice both times."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def parameters_of(*things: object) -> list[Any]:
@@ -59,7 +64,7 @@ def parameters_of(*things: object) -> list[Any]:
     found: list[Any] = []
     for thing in things:
         if isinstance(thing, Optimizer):
-            found += (parameter for group in thing.param_groups for parameter in group["params"])
+            found += numbered_parameters(thing)
         elif isinstance(thing, Module):
             found += thing.parameters()
     return list({id(parameter): parameter for parameter in found}.values())
@@ -76,7 +81,10 @@ class Gradients:
 
     def load_state_dict(self, gradients: Mapping[int, Any]) -> None:
         for index, gradient in gradients.items():
-            self.parameters[index].grad = gradient.to(self.parameters[index].device)
+            if (parameter := self.parameters[index]).grad is None:
+                parameter.grad = gradient.to(parameter.device)
+            else:  # it may be a view of DDP's bucket
+                parameter.grad.copy_(gradient)
 
 
 class Frozen:

@@ -4,25 +4,30 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from trainmon.runtime import loaders
+from trainmon.runtime.isolation import random_state_kept
 
 
 class OtherLoaders:
     def __init__(self) -> None:
-        self._passes: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
+        # Each live pass, and how many batches it had given when the loop began.
+        self._passes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
-    @property
+    def begin_loop(self) -> None:
+        self._passes.update({source: source._num_yielded for source in self._passes})
+
     def is_one_in_mid_pass(self) -> bool:
-        return any(0 < source._num_yielded < length for source, length in self._passes.items())
+        with random_state_kept(), suppress(Exception):  # a sampler's len() may do anything
+            return any(n < source._num_yielded < len(source) for source, n in self._passes.items())
+        return False
 
     @contextmanager
     def watching(self, before_pass: Callable[[Any], bool]) -> Iterator[None]:
-        """`before_pass` says whether the loader is one of these. Other threads are left alone."""
+        """`before_pass` says whether to follow that pass. Other threads are left alone."""
         kind: Any = DataLoader
         plain, thread, hooks = kind.__iter__, threading.get_ident(), [before_pass]
 
@@ -32,12 +37,12 @@ class OtherLoaders:
                 return plain(loader)
             hook = hooks.pop()  # it may itself begin a pass
             try:
-                is_other = hook(loader)
+                is_followed = hook(loader)
             finally:
                 hooks.append(hook)
             source = plain(loader)
-            if is_other and loaders.is_map_style(loader):
-                self._passes[source] = loaders.declared_length(loader) or 0
+            if is_followed and hasattr(source, "_num_yielded"):
+                self._passes[source] = 0
             return source
 
         kind.__iter__ = begin_pass

@@ -6,6 +6,7 @@ moments in turn, and only after the done batches are skipped do they return to t
 """
 
 import copy
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -41,7 +42,7 @@ class Replay:
         self._fetches = Fetches(partial(warn, INEXACT + _OTHER_ORDER, "order"))
         self._is_rewound = False
         self._seed = self._stored_seed = torch.initial_seed()  # they differ in an unseeded script
-        self._split: list[list[int]] | None = None
+        self._split: list[str] | None = None
         self._loader: Any = None  # of the training pass under way, or the last
         self._loader_is_remade = False  # for each pass
         self._waiting_loader_state: Any = None  # until the loop comes with the loader
@@ -127,14 +128,13 @@ class Replay:
         self._pass_has_ended = True
 
     def begin_other_pass(self, loader: object) -> bool:
-        """For any loader. Returns False for the training pass's own."""
+        """Returns whether the loader is a DataLoader other than the training pass's own."""
         source = loaders.unwrapped(loader)
-        if any(source is part for part in loaders.parts(self._loader)):
+        is_training = any(source is part for part in loaders.parts(self._loader))
+        if is_training or not isinstance(source, torch.utils.data.DataLoader):
             return False
-        generators = randomness.generators_of(source)
-        role = f"{loaders.declared_length(source)} batches of {loaders.declared_batch_size(source)}"
-        role += str([g.initial_seed() for g in generators if isinstance(g, torch.Generator)])
-        if self._owned.is_waiting(role):  # so the run that was saved had used it
+        role = self._owned.role_of(source)
+        if self._owned.was_warm(role):
             self._warm_up(source, is_training=False)
         self._owned.meet(role, source, self._state.values(), is_under_way=False)
         if self._present is None:
@@ -152,6 +152,7 @@ class Replay:
         if self._workers_were_warm:
             self._warm_up(self._loader)
         self._present = self._with_parts(self.moment()) if replays else self.moment()
+        self._owned.rewind_to_head_end()
         self.go_to({k: v for k, v in self._pass_start.items() if k in self._present})
         self._is_rewound = True
         try:
@@ -270,8 +271,8 @@ class Replay:
         return moment | {name: copy.deepcopy(part.state_dict()) for name, part in parts}
 
 
-def _split_of(loader: object) -> list[list[int]]:
+def _split_of(loader: object) -> list[str]:
     """The first indices of each subset that it draws from."""
     kinds = torch.utils.data.Subset, torch.utils.data.SubsetRandomSampler
     subsets = (part for part in loaders.parts(loader) if isinstance(part, kinds))
-    return [[int(index) for index in subset.indices[:32]] for subset in subsets]
+    return [str(list(itertools.islice(subset.indices, 32))) for subset in subsets]
