@@ -9,7 +9,7 @@ with its files flushed to the disk. The figures are medians, without the first t
     afterwards_seconds  Inside trainmon from then until the next iteration begins, and in those
                         that run while it writes
     wait_seconds        The sum of those two. `wait_ratio` is that over torch.save's
-    first_wait_seconds  That of the first turn, which finds no memory ready for a copy
+    first_wait_seconds  That of the first turn
     slowdown_seconds    How much longer the steps take in all while the write goes on, than as many
                         just before it. They share memory and the GIL with the writer
     cost_ratio          The wait and the slowdown, over those of torch.save

@@ -127,3 +127,11 @@ def test_the_copys_memory_is_kept_only_where_it_is_ample(spare_copies, blocks, m
         assert staging.copy(torch.full([512], value), on_every_rank=False).sum() == 512 * value
         staging.release()
     assert made.call_count == blocks
+
+
+def test_a_save_that_meets_the_preparing_of_its_memory_is_whole(recorder, out):
+    extra = {"large": torch.ones(1 << 24)}
+    with recorder({"extra": extra}) as rec:
+        rec.step()
+        rec.step()
+    assert torch.load(Checkpoints(out).latest() / "extra.pt", weights_only=True)["large"].all()

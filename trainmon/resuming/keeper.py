@@ -77,6 +77,9 @@ class Keeper:
         self.replay.return_to_present()
         self._other_loaders.begin_loop()
 
+    def prepare_to_save(self) -> None:
+        self._store.prepare()
+
     def begin_epoch(self) -> None:
         self.replay.begin_epoch()
         self.marks.begin_epoch(self._run.clock(), may_be_cut=self.shape.may_be_cut)

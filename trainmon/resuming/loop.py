@@ -109,6 +109,8 @@ class ResumingLoop(PlainLoop):
         is_whole_epoch = is_bare and is_first_of_body and position.steps_per_epoch() in (None, 1)
         run.control.defer_to_tail(is_whole_epoch or (is_iterating and keeper.shape.has_tail))
         due = super().after_step(now)
+        if run.steps_here == 1 and not due.stop:
+            keeper.prepare_to_save()
         if is_iterating:
             self._is_in_tail = True
             if keeper.has_saved_this_step or (run.steps_here == 1 and not keeper.shape.has_tail):

@@ -3,15 +3,21 @@
 import mmap
 import os
 import sys
+import threading
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from trainmon.resuming import trees
 from trainmon.runtime import memory
+from trainmon.runtime.futures import in_background
 
 _ALIGNMENT = 64
+_PAGES_AT_A_TIME = 1 << 13
 _FEW_VALUES = 1 << 22
 _SHARE_TO_TAKE, _SHARE_TO_KEEP = 0.8, 0.25  # of the spare memory
 _ROOM_TO_GROW = 1 << 24  # address space alone, until it is used
@@ -26,18 +32,30 @@ class Staging:
     def __init__(self) -> None:
         self._block: mmap.mmap | None = None
         self._kept_bytes = 0
+        self._touching: Future[None] | None = None
+        self._is_needed = threading.Event()
+
+    def prepare(self, root: Any, *, on_every_rank: bool) -> None:
+        """Touches the block on a thread, so that the first copy is as quick as the later ones."""
+        if self._is_needed.is_set() or (size := _bytes_of(root)) < _ROOM_TO_GROW:
+            return
+        with suppress(MemoryError):
+            self._check_room(size, on_every_rank)
+            if self._kept_bytes:
+                pages = np.frombuffer(self._block_of(size), np.uint8, size)[:: mmap.PAGESIZE]
+                self._touching = in_background("memory", partial(self._touch, pages))
+
+    def stop_preparing(self) -> None:
+        self._is_needed.set()
+        if self._touching:
+            self._touching.result()
 
     def copy(self, root: Any, *, on_every_rank: bool) -> Any:
         """Raises MemoryError where there is no room, counting this host's other ranks."""
-        distinct = {_identity(tensor): tensor for tensor in trees.tensors(root).values()}
-        size = sum(_aligned_bytes(_local(tensor)) for tensor in distinct.values())
-        copies = _ranks_on_this_host() if on_every_rank else 1
-        spare = memory.spare_bytes() / copies + self._kept_bytes
-        self._kept_bytes = size if size <= _SHARE_TO_KEEP * spare else 0
-        if size > _SHARE_TO_TAKE * spare:
-            raise MemoryError
+        self.stop_preparing()
+        self._check_room(size := _bytes_of(root), on_every_rank)
         block, offset, copied = self._block_of(size), 0, {}
-        for identity, tensor in distinct.items():
+        for identity, tensor in _distinct_tensors(root).items():
             if not (trees.is_ordinary(local := _local(tensor)) and local.numel()):
                 copied[identity] = tensor.to("cpu", copy=True)
                 continue
@@ -53,6 +71,18 @@ class Staging:
         """The save is written."""
         if not self._kept_bytes:
             self._block = None
+
+    def _check_room(self, size: int, on_every_rank: bool) -> None:
+        copies = _ranks_on_this_host() if on_every_rank else 1
+        spare = memory.spare_bytes() / copies + self._kept_bytes
+        self._kept_bytes = size if size <= _SHARE_TO_KEEP * spare else 0
+        if size > _SHARE_TO_TAKE * spare:
+            raise MemoryError
+
+    def _touch(self, pages: Any) -> None:
+        for first in range(0, len(pages), _PAGES_AT_A_TIME):
+            if not self._is_needed.is_set():
+                pages[first : first + _PAGES_AT_A_TIME] = 0
 
     def _block_of(self, size: int) -> mmap.mmap:
         if self._block is None or len(self._block) < size:
@@ -73,6 +103,14 @@ def copy_if_small(tree: trees.Tree) -> trees.Tree:
         return tree
     root = trees.map_leaves(tree.root, lambda _, t: t.clone() if trees.is_ordinary(t) else t)
     return trees.Tree(root, tree.notes)
+
+
+def _distinct_tensors(root: Any) -> dict[object, Any]:
+    return {_identity(tensor): tensor for tensor in trees.tensors(root).values()}
+
+
+def _bytes_of(root: Any) -> int:
+    return sum(_aligned_bytes(_local(tensor)) for tensor in _distinct_tensors(root).values())
 
 
 def _local(tensor: Any) -> Any:

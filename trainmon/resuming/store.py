@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from trainmon.core.events import Damaged, cause_of
 from trainmon.loop.run import Run
-from trainmon.resuming import entries, files, fitting, sharing
+from trainmon.resuming import entries, files, fitting, sharing, trees
 from trainmon.resuming.dicts import Originals
 from trainmon.resuming.files import DamagedError, Parcel
 from trainmon.resuming.fitting import Found, Layout, blaming
+from trainmon.resuming.marks import dump_what_can_be
 from trainmon.resuming.staging import Staging
 from trainmon.resuming.trees import Key, Tree
 from trainmon.runtime.checkpoints import Entry, Folder
@@ -56,11 +57,19 @@ class Store:
     def close(self) -> None:
         """A write that is left, as after a second Ctrl-C, would abort the interpreter's exit."""
         self._is_closed.set()
+        self._staging.stop_preparing()
         if self._writing:
             wait([self._writing], _GIVE_UP_SECONDS)
         self._state, self._originals, self._writing = {}, Originals({}), None
         self._staging = Staging()
         self._stack.close()
+
+    def prepare(self) -> None:
+        """After the first step, when an optimizer has made its state."""
+        roots = [tree.root for tree in dump_what_can_be(self._state).values()]
+        shards = trees.shards(roots)
+        own = shards if self._run.peers.rank else roots
+        self._staging.prepare(own, on_every_rank=bool(shards))
 
     def kept(self) -> set[Key]:
         return set(self._originals.kept())
