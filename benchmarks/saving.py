@@ -15,7 +15,7 @@ with its files flushed to the disk. The figures are medians, without the first t
     cost_ratio          The wait and the slowdown, over those of torch.save
     complete_seconds    From the call until a step ends with the checkpoint complete
     peak_memory_ratio   The most resident memory beyond training's own, over the state's size. It
-                        is the largest of all turns, as later ones may reuse what the first freed
+                        is the largest of all turns, and counts what is kept between them
 """
 
 import argparse
@@ -107,7 +107,7 @@ def measure(way, training, rec, batches, folder):
     reset_peak_memory()
     quiet_seconds = statistics.median(iterate()[0] for _ in range(QUIET_STEPS))
     training.compute()
-    quiet_bytes = peak_memory_bytes()
+    quiet_bytes = memory_bytes("VmHWM")
 
     began = perf_counter()
     is_complete = way(training, rec, folder)
@@ -127,7 +127,7 @@ def measure(way, training, rec, batches, folder):
         "complete_seconds": perf_counter() - began,
         "quiet_step_seconds": quiet_seconds,
         "steps_while_writing": steps,
-        "peak_memory_bytes": peak_memory_bytes() - quiet_bytes,
+        "peak_memory_bytes": memory_bytes("VmHWM") - quiet_bytes,
     }
 
 
@@ -142,12 +142,13 @@ def reset_peak_memory():
     Path("/proc/self/clear_refs").write_text("5")
 
 
-def peak_memory_bytes():
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+def memory_bytes(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def take_turns(training, folder, repeats):
     turns = {name: [] for name in WAYS}
+    before_bytes = memory_bytes("VmRSS")
     with Recorder(
         "saving",
         state={"model": training.model, "optimizer": training.optimizer},
@@ -157,12 +158,19 @@ def take_turns(training, folder, repeats):
     ) as rec:
         batches = rec.batches(itertools.count())
         next(batches)
+        for _ in range(2 * QUIET_STEPS):  # meanwhile, trainmon sets the copy's memory aside
+            training.compute()
+            rec.step()
+            next(batches)
+        set_aside_bytes = memory_bytes("VmRSS") - before_bytes
         for _, (name, way) in itertools.product(range(1 + repeats), WAYS.items()):
             (scratch := folder / "scratch").mkdir()
             turns[name].append(measure(way, training, rec, batches, scratch))
             shutil.rmtree(scratch)
         rec.request_stop(save=False)
         rec.step()
+    for turn in turns["state"]:
+        turn["peak_memory_bytes"] += set_aside_bytes
     return turns
 
 
