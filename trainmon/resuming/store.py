@@ -1,9 +1,7 @@
 """Moves the objects in `state` into a checkpoint folder and back, on all ranks together."""
 
-import threading
-import traceback
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -11,16 +9,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from trainmon.core.events import Damaged, cause_of
 from trainmon.loop.run import Run
-from trainmon.resuming import entries, files, fitting, sharing, trees
+from trainmon.resuming import entries, files, fitting, sharing
 from trainmon.resuming.dicts import Originals
 from trainmon.resuming.files import DamagedError, Parcel
 from trainmon.resuming.fitting import Found, Layout, blaming
-from trainmon.resuming.marks import dump_what_can_be
-from trainmon.resuming.staging import Staging
 from trainmon.resuming.trees import Key, Tree
+from trainmon.resuming.writing import Writing
 from trainmon.runtime.checkpoints import Entry, Folder
 from trainmon.runtime.distributed.peers import world_size
-from trainmon.runtime.futures import in_background
 
 if TYPE_CHECKING:
     from trainmon.resuming.shards import Shards
@@ -28,7 +24,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _KEPT = ".kept"
-_GIVE_UP_SECONDS = 2.0
 
 
 class Store:
@@ -38,10 +33,8 @@ class Store:
         self._run, self._folder, self._state = run, folder, state
         self._stack = ExitStack()
         self._shards: Shards | None = None
-        self._staging = Staging()
+        self._writing = Writing(run.warn)
         self._claim_name = ""
-        self._is_closed = threading.Event()
-        self._writing: Future[None] | None = None
         self._originals = Originals({})
 
     def open(self) -> None:
@@ -55,21 +48,12 @@ class Store:
         self._originals = Originals({n: t for n, t in self._state.items() if entries.is_dict(t)})
 
     def close(self) -> None:
-        """A write that is left, as after a second Ctrl-C, would abort the interpreter's exit."""
-        self._is_closed.set()
-        self._staging.stop_preparing()
-        if self._writing:
-            wait([self._writing], _GIVE_UP_SECONDS)
-        self._state, self._originals, self._writing = {}, Originals({}), None
-        self._staging = Staging()
+        self._writing.close()
+        self._state, self._originals = {}, Originals({})
         self._stack.close()
 
     def prepare(self) -> None:
-        """After the first step, when an optimizer has made its state."""
-        roots = [tree.root for tree in dump_what_can_be(self._state).values()]
-        shards = trees.shards(roots)
-        own = shards if self._run.peers.rank else roots
-        self._staging.prepare(own, on_every_rank=bool(shards))
+        self._writing.prepare(self._state, self._run.peers.rank)
 
     def kept(self) -> set[Key]:
         return set(self._originals.kept())
@@ -78,47 +62,16 @@ class Store:
         self, things: Mapping[str, Any], scalars: Mapping[str, float], *, is_aside: bool = False
     ) -> Path | Future[Path]:
         peers = self._run.peers
-        stage = self._staging
         parcel, shards = self._pack({**things, _KEPT: {"keys": list(self.kept())}})
-        try:
-            held, is_copy = (
-                [stage.copy(parcel, on_every_rank=bool(shards or peers.rank))],
-                True,
-            )
-        except MemoryError:
-            held, is_copy = [parcel], False
-            self._run.warn("memory has no room for a copy, so training waits for the save", "room")
-        del parcel
-        is_handed_over = threading.Event()
-
-        def write(folder: Path) -> None:
-            try:
-                files.write(folder, held.pop(), peers.rank, shards, self._is_closed.is_set)
-            except BaseException as error:
-                traceback.clear_frames(error.__traceback__)  # or the error would keep the copy
-                raise
-            finally:
-                stage.release()
-
-        def write_later(folder: Path) -> None:
-            is_handed_over.wait()  # a write that ended first would be published on this thread
-            write(folder)
-
-        def begin_writing(folder: Path) -> Future[None]:
-            self._writing = in_background("save", partial(write_later, folder))
-            return self._writing
-
-        try:
+        with self._writing.writer(parcel, peers.rank, shards) as writer:
             return self._folder.save(
                 self._run.position.step,
-                begin_writing if is_copy else write,
+                writer,
                 alone=peers.size == 1,
                 scalars=scalars,
                 is_aside=is_aside,
                 has_lost_ranks=peers.are_lost,
             )
-        finally:
-            is_handed_over.set()
 
     def find(self, only: Collection[str] | None = None) -> Found | None:
         """The newest checkpoint that every rank can read, or None in a folder without any.
