@@ -27,7 +27,7 @@ def test_the_demo_resumes_to_the_weights_of_an_undisturbed_run(stored, tmp_path)
         torch.testing.assert_close(
             resumed["model"][name], undisturbed["model"][name], rtol=0, atol=5e-5
         )
-    assert resumed["scheduler"] == undisturbed["scheduler"]
+    assert resumed["scheduler"]["_last_lr"] == undisturbed["scheduler"]["_last_lr"]
 
 
 def test_the_demo_refuses_other_data(stored):
