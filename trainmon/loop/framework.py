@@ -205,7 +205,7 @@ class FrameworkSession(PlainLoop):
         return self._run.peers.share(data)
 
     def on_any_rank(self, purpose: str, is_so: bool) -> bool:
-        return bool(self._run.peers.maximum(purpose, [is_so])[0])
+        return self._run.peers.on_any_rank(purpose, is_so)
 
     # Evaluating.
 

@@ -252,9 +252,9 @@ class PlainLoop:
             batches = self._from_the_start(loader, replayed=done)
             return skip_done(run, self._dispatcher, loader, batches, may_jump=skip == "indices")
         is_spent = may_be_spent and not done and (is_restored or not skip)
-        if is_spent or done:
-            return loaders.once_more_if_empty(loader) if is_spent else loader
-        return self._from_the_start(loader, replayed=0)
+        if is_spent:
+            return loaders.once_more_if_empty(loader)
+        return loader if done else self._from_the_start(loader, replayed=0)
 
     def _from_the_start(self, loader: Iterable[T], *, replayed: int) -> Iterable[T]:
         return loader

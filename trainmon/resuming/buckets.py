@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from trainmon.resuming.optimizers import parameters_of
+from trainmon.resuming.optimizers import all_parameters
 from trainmon.runtime.distributed.peers import world_size
 
 
@@ -20,7 +20,7 @@ class Buckets:
     """Every rank makes the same calls."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
-        places = {id(p): i for i, p in enumerate(parameters_of(*map(state.get, sorted(state))))}
+        places = {id(p): i for i, p in enumerate(all_parameters(state))}
         # `state` often names the model inside the wrapper, from which nothing leads to the wrapper.
         everything = gc.get_objects() if world_size() > 2 and places else []
         wrappers: list[Any] = [

@@ -142,7 +142,7 @@ class Keeper:
     def on_cut(self) -> None:
         """The unwinding may have skipped the line that swaps the training weights back in."""
         run = self._run
-        if run.peers.maximum("end a cut", [self.marks.are_trained_weights_changed()])[0]:
+        if run.peers.on_any_rank("end a cut", self.marks.are_trained_weights_changed()):
             run.warn(
                 "not saving: an evaluation was cut short, and the model has other weights than "
                 "training left in it. If the script swaps them, swap them back in a `finally`"

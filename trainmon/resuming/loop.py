@@ -242,7 +242,7 @@ class ResumingLoop(PlainLoop):
         if before is None:
             return False
         has_changed = before != self._state_now()
-        return bool(self._run.peers.maximum("end an iteration", [has_changed])[0])
+        return self._run.peers.on_any_rank("end an iteration", has_changed)
 
     def _end_if_stopped(self) -> None:
         """The code after the loop finds the last checkpoint complete."""

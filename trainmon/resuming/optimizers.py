@@ -70,11 +70,16 @@ def parameters_of(*things: object) -> list[Any]:
     return list({id(parameter): parameter for parameter in found}.values())
 
 
+def all_parameters(state: Mapping[str, Any]) -> list[Any]:
+    """In an order that holds however the script has arranged the names."""
+    return parameters_of(*(state[name] for name in sorted(state)))
+
+
 class Gradients:
     """What an epoch's leftover micro-batches have added up, for a step in the next epoch."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
-        self.parameters = parameters_of(*(state[name] for name in sorted(state)))
+        self.parameters = all_parameters(state)
 
     def state_dict(self) -> dict[int, Any]:
         return {index: p.grad for index, p in enumerate(self.parameters) if p.grad is not None}
@@ -91,7 +96,7 @@ class Frozen:
     """The parameters that the script has frozen or thawed since the start, as at some epoch."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
-        self._parameters = Gradients(state).parameters
+        self._parameters = all_parameters(state)
         self._at_start = [parameter.requires_grad for parameter in self._parameters]
 
     def state_dict(self) -> dict[int, bool]:

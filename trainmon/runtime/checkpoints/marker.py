@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainmon.core.status import json_number
 from trainmon.runtime.checkpoints.disk import MARKER, flush, partial_tag
 from trainmon.runtime.checkpoints.goal import Goal
 from trainmon.runtime.terminal.text import printable
@@ -86,10 +87,7 @@ def as_numbers(scalars: Mapping[str, Any]) -> dict[str, float]:
 
 def as_json(scalars: Mapping[str, float]) -> dict[str, float | str]:
     """Strict JSON has no NaN or Infinity, so those become text that float() reads back."""
-    return {
-        name: value if math.isfinite(value) else json.dumps(value)
-        for name, value in scalars.items()
-    }
+    return {name: json_number(value) for name, value in scalars.items()}
 
 
 def _decode(marker: dict[str, Any], path: Path) -> Entry:

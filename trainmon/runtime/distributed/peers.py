@@ -62,6 +62,9 @@ class Peers:
         own = [int(value) for value in values]
         return self._all_reduce(purpose, own, lambda a, b: list(map(max, a, b)), patient=patient)
 
+    def on_any_rank(self, purpose: str, is_so: bool) -> bool:
+        return bool(self.maximum(purpose, [is_so])[0])
+
     def union(self, purpose: str, names: Set[str]) -> frozenset[str]:
         return frozenset(self._all_reduce(purpose, list(names), lambda a, b: list({*a, *b})))
 
