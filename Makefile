@@ -33,7 +33,7 @@ lint: setup
 # Every lower bound in pyproject.toml as an exact version. torch comes from conda-forge, which has
 # small CPU builds of old versions, and so does the oldest Python.
 BOUNDS := $(filter-out torch==%, $(shell grep -oE '[a-z-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/'))
-LOWEST := $(BOUNDS) build hypothesis ipykernel pytest pytest-timeout pytest-xdist torchdata
+LOWEST := $(BOUNDS) build hypothesis ipykernel pandas pytest pytest-timeout pytest-xdist torchdata
 CONDA_TORCH = micromamba create --yes --quiet --channel conda-forge --prefix $(abspath $(1)) \
 	python=3.10 pip 'pytorch=$(2)=cpu_generic*'
 PLAIN := .lowest/2.4.1
