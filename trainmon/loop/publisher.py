@@ -37,7 +37,8 @@ class Publisher:
     def write(self, events: Sequence[RunEvent], status: Status) -> None:
         run = self._run
         if self._folder is None:
-            self._folder = RunFolder.claim(run.name, job_id=run.job.id if run.job else None)
+            job_id = run.job.id if run.job else None
+            self._folder = RunFolder.claim(run.name, job_id=job_id, process_id=run.process_id)
             run.name = self._folder.name
         self._keep_journal(self._folder)
         self._started = next((e for e in events if isinstance(e, Started)), self._started)

@@ -1,6 +1,7 @@
 """All that is known about one run. The training thread writes it, and any thread may read it."""
 
 import math
+import secrets
 import socket
 import threading
 import time
@@ -61,7 +62,7 @@ class Run:
     ) -> None:
         self.settings, self.callbacks, self.clock = settings, callbacks, clock
         self.name = settings.name or process.script_name()
-        self.id = uuid.uuid4().hex
+        self.id, self.process_id = uuid.uuid4().hex, secrets.token_hex(8)
         self.started_timestamp = time.time() - age
         self.lock = threading.RLock()
         self.alarm = Alarm()

@@ -53,7 +53,26 @@ def replace(path: Path, text: str, mode: int = OWNER_ONLY) -> None:
         raise
 
 
+def append(path: Path, data: bytes) -> None:
+    """Adds all of `data` or, as far as the disk allows, none.
+
+    The file is opened each time, because NFS shows other hosts only what came before a close.
+    """
+    with open(path, "ab", 0, opener=lambda at, flags: os.open(at, flags, OWNER_ONLY)) as file:
+        size, rest = file.tell(), memoryview(data)
+        try:
+            while rest:
+                rest = rest[file.write(rest) :]
+        except OSError:
+            file.truncate(size)
+            raise
+
+
 def read(path: Path) -> str:
+    return read_bytes(path).decode()
+
+
+def read_bytes(path: Path) -> bytes:
     # Opening a FIFO would wait for a writer, and reading a device might never end.
     without_waiting = getattr(os, "O_NONBLOCK", 0)
     with open(path, "rb", opener=lambda at, flags: os.open(at, flags | without_waiting)) as file:
@@ -61,7 +80,7 @@ def read(path: Path) -> str:
         _refuse_foreign(path, found)
         if not stat.S_ISREG(found.st_mode):
             raise OSError(f"{path} is not a regular file")
-        return file.read().decode()
+        return file.read()
 
 
 def encode(record: Mapping[str, Any]) -> str:

@@ -22,11 +22,11 @@ class Owner:
     restart_count: int
 
     @classmethod
-    def this_process(cls, name: str, job_id: str | None) -> "Owner":
+    def this_process(cls, name: str, job_id: str | None, process_id: str = "") -> "Owner":
         restarts = variable("SLURM_RESTART_COUNT") or ""
         return cls(
             name=name,
-            process_id=secrets.token_hex(8),
+            process_id=process_id or secrets.token_hex(8),
             host=socket.gethostname(),
             pid_space=_pid_space(),
             pid=os.getpid(),

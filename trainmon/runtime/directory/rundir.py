@@ -45,9 +45,9 @@ class RunFolder:
         self._warn, self._closed = Once(), False
 
     @classmethod
-    def claim(cls, name: str, *, job_id: str | None = None) -> "RunFolder":
+    def claim(cls, name: str, *, job_id: str | None = None, process_id: str = "") -> "RunFolder":
         """Takes `name`, or the first of name-2, name-3, ... that no live run has."""
-        directory, owner = RunDirectory(), Owner.this_process(name, job_id)
+        directory, owner = RunDirectory(), Owner.this_process(name, job_id, process_id)
         for suffix in itertools.count(2):
             folder = cls(directory, owner)
             with folder._warning_once():

@@ -1,0 +1,218 @@
+"""Whose history lies where, and how the attempts of a run join into one.
+
+An attempt is one process of a run, and only that process appends to its folder. Nothing here
+imports NumPy or pyarrow, so that the command starts quickly.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trainmon.runtime.directory import files
+from trainmon.runtime.directory.layout import RUN_ID, STATUS, RunDirectory
+from trainmon.runtime.history.event_log import EVENTS, read_events
+
+ATTEMPT = "attempt.json"
+
+_KEY = re.compile(r"([0-9a-f]{6,32})(?:\.(\d{1,9}))?")
+_NAMES_SHOWN = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    path: Path
+    name: str
+    process_id: str
+    host: str
+    command: tuple[str, ...]
+    working_directory: str | None
+    git_commit: str | None
+    started_timestamp_seconds: float
+    first_step: int  # the steps that were done when it began
+    parent: str | None  # the process_id of the attempt whose checkpoint it resumed from
+    is_removed: bool = False  # and kept only because a run of another name is built on it
+
+    @classmethod
+    def at(cls, path: Path) -> "Attempt | None":
+        record = files.read_record(path / ATTEMPT) or {}
+        known = {key: record[key] for key in _STORED if key in record}
+        try:
+            attempt = cls(path=path, **known | {"command": tuple(known["command"])})
+        except (KeyError, TypeError):
+            return None
+        sound = {"name": str, "first_step": int, "started_timestamp_seconds": (float, int)}
+        return attempt if all(isinstance(known[key], sound[key]) for key in sound) else None
+
+    def write(self) -> None:
+        record = asdict(self)
+        files.write_record(self.path / ATTEMPT, {key: record[key] for key in _STORED})
+
+    @property
+    def run_id(self) -> str:
+        return self.path.parent.name
+
+    @property
+    def number(self) -> int:
+        return int(self.path.name)
+
+    def status(self) -> dict[str, Any] | None:
+        status = (files.read_record(self.path / STATUS) or {}).get("status")
+        return status if isinstance(status, dict) else None
+
+    def has_steps(self) -> bool:
+        return (self.status() or {}).get("step", self.first_step) != self.first_step
+
+
+_STORED = [field.name for field in fields(Attempt) if field.name != "path"]
+
+
+class Part(NamedTuple):
+    """What an attempt gives to the whole run. Its later steps were undone by a resume."""
+
+    attempt: Attempt
+    last_step: int | None
+
+
+@dataclass(frozen=True)
+class RunHistory:
+    """A run as a table shows it. Experiments that began from one checkpoint share an id."""
+
+    name: str
+    family: tuple[Attempt, ...]  # all attempts with this id, under any name, oldest first
+
+    @classmethod
+    def of(cls, run_id: str, name: str) -> "RunHistory | None":
+        return next((history for history in histories_of(run_id) if history.name == name), None)
+
+    @property
+    def attempts(self) -> tuple[Attempt, ...]:
+        return tuple(a for a in self.family if a.name == self.name and not a.is_removed)
+
+    @property
+    def latest(self) -> Attempt:
+        return self.attempts[-1]
+
+    @property
+    def run_id(self) -> str:
+        return self.family[0].run_id
+
+    @property
+    def key(self) -> str:
+        return f"{self.run_id}.{self.attempts[0].number}"
+
+    def parts(self) -> list[Part]:
+        """The attempts that led to the present weights, oldest first.
+
+        A restart undoes nothing until it takes a step, so one that fails at once hides no curve.
+        """
+        own = self.attempts
+        tip = next((attempt for attempt in reversed(own) if attempt.has_steps()), own[-1])
+        parts, cut = [Part(tip, None)], tip.first_step
+        while parent := self._parent(child := parts[-1].attempt):
+            cut = min(cut, child.first_step)
+            parts.append(Part(parent, cut))
+        return parts[::-1] + [Part(later, None) for later in own if later.number > tip.number]
+
+    def events(self) -> list[dict[str, Any]]:
+        """All that happened under this name, and to other names' attempts up to the branch."""
+        cuts = {part.attempt: part.last_step for part in self.parts()}
+        cuts |= dict.fromkeys(self.attempts)
+        return [
+            event | {"attempt": attempt.number}
+            for attempt in self.family
+            if attempt in cuts
+            for event in read_events(attempt.path / EVENTS)
+            if (cut := cuts[attempt]) is None or (event["step"] <= cut and event["kind"] != "end")
+        ]
+
+    def remove(self) -> None:
+        others = [history for history in _by_name(self.family) if history.name != self.name]
+        needed = {part.attempt for history in others for part in history.parts()}
+        needed |= {attempt for history in others for attempt in history.attempts}
+        if not needed:
+            shutil.rmtree(self.latest.path.parent)
+            return
+        for attempt in self.family:
+            if attempt not in needed:
+                shutil.rmtree(attempt.path)
+            elif attempt.name == self.name:
+                replace(attempt, is_removed=True).write()
+
+    def _parent(self, child: Attempt) -> Attempt | None:
+        """Where the checkpoint's writer kept no history, the latest attempt that may lead to it."""
+        earlier = [a for a in reversed(self.family) if a.number < child.number]
+        writers = [a for a in earlier if a.process_id == child.parent]
+        return next(iter(writers or (a for a in earlier if a.first_step < child.first_step)), None)
+
+
+def history_folder() -> Path:
+    return RunDirectory().path / "history"
+
+
+def attempt_numbers(folder: Path) -> list[int]:
+    return sorted(int(name) for name in _names_in(folder) if re.fullmatch("[1-9][0-9]*", name))
+
+
+def run_ids() -> list[str]:
+    return [name for name in _names_in(history_folder()) if RUN_ID.fullmatch(name)]
+
+
+def histories_of(run_id: str) -> list[RunHistory]:
+    """The one that was started or resumed last comes last."""
+    return _histories_in(history_folder() / run_id) if RUN_ID.fullmatch(run_id) else []
+
+
+def all_histories() -> list[RunHistory]:
+    root = history_folder()
+    return [history for run_id in run_ids() for history in _histories_in(root / run_id)]
+
+
+def find_history(wanted: str) -> RunHistory:
+    """By key, id or name. A name means its latest run, and an id may be cut short."""
+    key = _KEY.fullmatch(wanted.strip().lower())
+    if key and len(key[1]) == 32 and (found := _with_key(key[1], key[2])):
+        return found
+    histories = sorted(all_histories(), key=lambda h: h.latest.started_timestamp_seconds)
+    latest = {history.name: history for history in histories}
+    if wanted in latest:
+        return latest[wanted]
+    alike = [h for name, h in latest.items() if name.casefold() == wanted.strip().casefold()]
+    if key and not alike:
+        ids = {history.run_id for history in histories if history.run_id.startswith(key[1])}
+        alike = [found for run_id in sorted(ids) if (found := _with_key(run_id, key[2]))]
+    if len(alike) == 1:
+        return alike[0]
+    if alike:
+        choices = ", ".join(f"{h.name!r} ({h.run_id})" for h in alike[:_NAMES_SHOWN])
+        raise LookupError(f"{wanted!r} could be any of {choices}")
+    newest = list(dict.fromkeys(history.name for history in reversed(histories)))[:_NAMES_SHOWN]
+    known = f"; the latest are {', '.join(map(repr, newest))}" if newest else ""
+    raise LookupError(f"no run named {wanted!r:.200} has a history in {RunDirectory().path}{known}")
+
+
+def _with_key(run_id: str, number: str | None) -> RunHistory | None:
+    for history in reversed(histories_of(run_id)):
+        if number is None or any(attempt.number == int(number) for attempt in history.attempts):
+            return history
+    return None
+
+
+def _histories_in(folder: Path) -> list[RunHistory]:
+    found = (Attempt.at(folder / str(number)) for number in attempt_numbers(folder))
+    return _by_name(tuple(filter(None, found)))
+
+
+def _by_name(family: tuple[Attempt, ...]) -> list[RunHistory]:
+    newest_first = dict.fromkeys(a.name for a in reversed(family) if not a.is_removed)
+    return [RunHistory(name, family) for name in reversed(newest_first)]
+
+
+def _names_in(folder: Path) -> Sequence[str]:
+    with suppress(OSError):
+        return os.listdir(folder)  # noqa: PTH208 (a Path for each name would be most of the cost)
+    return ()

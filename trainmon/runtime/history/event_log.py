@@ -1,0 +1,43 @@
+"""An attempt's events, as one line of JSON each."""
+
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trainmon.runtime.directory import files
+
+EVENTS = "events.jsonl"
+
+_REQUIRED = {"kind": str, "step": int, "timestamp_seconds": (float, int), "text": str}
+_RARE_KINDS = ("start", "resume", "stop", "end")
+
+
+def append_events(path: Path, events: Iterable[Mapping[str, Any]]) -> None:
+    files.append(path, _lines(events).encode())
+
+
+def read_events(path: Path) -> list[dict[str, Any]]:
+    """Passes over a line that a kill or a full disk has torn."""
+    events = []
+    with suppress(OSError, UnicodeError):
+        for line in files.read(path).splitlines():
+            with suppress(AttributeError, RecursionError, ValueError):
+                event = json.loads(line)
+                if all(isinstance(event.get(key), kind) for key, kind in _REQUIRED.items()):
+                    events.append(event)
+    return events
+
+
+def thin_events(path: Path) -> None:
+    """Drops every second event of the most frequent kind, and keeps its first and its last."""
+    events = read_events(path)
+    kinds = [event["kind"] for event in events]
+    frequent = max(set(kinds) - set(_RARE_KINDS), key=kinds.count, default=None)
+    dropped = set([index for index, kind in enumerate(kinds) if kind == frequent][1:-1:2])
+    files.replace(path, _lines(e for index, e in enumerate(events) if index not in dropped))
+
+
+def _lines(events: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(event) + "\n" for event in events)
