@@ -21,7 +21,7 @@ from tests.demo_support import (
 from tests.prometheus import prometheus  # noqa: F401
 from tests.support import ROOT, eventually, free_port
 from trainmon import Checkpoints
-from trainmon.cli.errors import CommandError
+from trainmon.runs.errors import CommandError
 
 pytestmark = pytest.mark.slow
 

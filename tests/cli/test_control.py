@@ -22,9 +22,9 @@ from tests.runs import a_status, change_owner
 from tests.support import eventually, free_port, program
 from trainmon import Recorder
 from trainmon.cli import commands
-from trainmon.cli.delivery import deliver
-from trainmon.cli.errors import CommandError
-from trainmon.cli.find import find_run
+from trainmon.runs.delivery import deliver
+from trainmon.runs.errors import CommandError
+from trainmon.runs.find import find_run
 from trainmon.runtime.directory.layout import RunDirectory
 from trainmon.runtime.directory.rundir import RunFolder
 
@@ -108,7 +108,7 @@ def test_checkpoint_evaluate_schedule_and_stop(trainmon, run):
     stopped = trainmon("stop")
     run.join()
     assert stopped.out.startswith(f"stopped at step {run.saved[1]}")
-    assert trainmon("status").out.startswith("gpt  done\n")
+    assert trainmon("status").out.startswith("gpt  stopped\n")
 
 
 def test_stop_without_saving(trainmon, run):

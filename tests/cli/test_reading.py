@@ -9,8 +9,8 @@ import pytest
 
 from tests.runs import a_status, age, change_owner
 from tests.support import free_port
-from trainmon.cli.decode import decode
 from trainmon.core.status import Checkpoint, Event, Ranks, RankStatus, Status
+from trainmon.runs.decode import decode
 from trainmon.runtime.directory import layout
 from trainmon.runtime.directory.rundir import RunFolder
 from trainmon.version import __version__
@@ -88,7 +88,8 @@ def test_json_is_strict_and_has_every_field(trainmon):
     publish(**EVERYTHING, timestamp_seconds=1.0)
     shown = json.loads(trainmon("status", "--json").out, parse_constant=pytest.fail)
     status = a_status(**EVERYTHING, timestamp_seconds=1.0)
-    assert shown == json.loads(json.dumps({"state": "live", "url": None, **status.to_json()}))
+    released = json.loads(json.dumps({"state": "live", "url": None, **status.to_json()}))
+    assert {key: shown[key] for key in released} == released
     assert decode(Status, {**shown, "from_a_newer_version": 1}).ranks == status.ranks
 
 

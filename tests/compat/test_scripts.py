@@ -5,7 +5,7 @@ import torch
 
 from tests.compat.scripts import STOP_STEP, run_demo, run_plain_example
 from tests.demo_support import latest, status, steps_in
-from trainmon.cli.errors import CommandError
+from trainmon.runs.errors import CommandError
 
 pytestmark = pytest.mark.slow
 

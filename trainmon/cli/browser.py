@@ -8,8 +8,8 @@ import sys
 import webbrowser
 from urllib.parse import quote, urlsplit
 
-from trainmon.cli.errors import CommandError
-from trainmon.cli.runs import FoundRun, RunInFolder
+from trainmon.runs.errors import CommandError
+from trainmon.runs.found import FoundRun, RunInFolder
 from trainmon.runtime.directory import files, layout
 
 _REDIRECT = """<!doctype html>

@@ -1,7 +1,6 @@
 """The subcommands of `trainmon` and their options."""
 
 import json
-import math
 import re
 import time
 from collections.abc import Iterator
@@ -14,15 +13,17 @@ from pydantic.fields import FieldInfo
 
 from trainmon.cli import listing, views
 from trainmon.cli.browser import open_page
-from trainmon.cli.delivery import deliver
 from trainmon.cli.demo import demo
-from trainmon.cli.errors import CommandError
-from trainmon.cli.find import find_run
-from trainmon.cli.runs import FoundRun, Observation, RunInFolder
 from trainmon.cli.status import show_status
 from trainmon.core.commands import COMMANDS, Command
 from trainmon.core.intervals import parse_duration
 from trainmon.core.requests import Request
+from trainmon.runs.account import all_runs, latest_of_each_name
+from trainmon.runs.delivery import deliver
+from trainmon.runs.errors import CommandError
+from trainmon.runs.find import find_run
+from trainmon.runs.found import FoundRun
+from trainmon.runs.observation import Observation
 from trainmon.runtime.directory.layout import RunDirectory
 from trainmon.runtime.terminal.text import join, printable
 from trainmon.version import __version__
@@ -74,8 +75,7 @@ def list_runs(as_json: AsJson = False) -> None:
     """List the runs in the run directory, live ones first."""
     directory = RunDirectory()
     directory.prune()
-    runs = [seen for run in directory.published() if (seen := RunInFolder(run).observe_folder())]
-    runs.sort(key=lambda run: -math.inf if run.state == "live" else -run.status.timestamp_seconds)
+    runs = latest_of_each_name(all_runs())
     if runs and not as_json:
         views.show(views.run_table(runs))
     else:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from trainmon.cli.errors import CommandError
+from trainmon.runs.errors import CommandError
 from trainmon.runtime.inputs import variable
 
 NAME, STEPS, SAVE_EVERY, EVAL_EVERY = "demo", "2000", "30s", "20s"

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainmon.cli.errors import CommandError
-from trainmon.cli.find import find_run
+from trainmon.runs.errors import CommandError
+from trainmon.runs.find import find_run
 from trainmon.runtime.checkpoints import Entry, Goal, retention
 from trainmon.runtime.checkpoints.disk import MARKER
 from trainmon.runtime.checkpoints.marker import as_json, read_entries

@@ -6,8 +6,8 @@ import io
 import os
 import sys
 
-from trainmon.cli.errors import CommandError
 from trainmon.cli.status import show_status
+from trainmon.runs.errors import CommandError
 from trainmon.runtime.inputs import NoFolderError
 from trainmon.runtime.terminal.text import printable
 

@@ -2,7 +2,7 @@
 
 import json
 
-from trainmon.cli.find import find_run
+from trainmon.runs.find import find_run
 
 
 def show_status(run: str | None, as_json: bool) -> None:

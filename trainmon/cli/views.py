@@ -10,9 +10,9 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from trainmon.cli.runs import Observation
 from trainmon.core.intervals import format_duration, plural
 from trainmon.core.status import Status
+from trainmon.runs.observation import Observation
 from trainmon.runtime.terminal import text
 from trainmon.runtime.terminal.bar import gauge
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # `trainmon status` starts sooner without it
 _GAUGE_COLUMNS = 30
 _SCORES_IN_A_ROW = 4
 _PIPE_COLUMNS = 2000
-_COLOURS = {"done": "blue", "run me again": "yellow", "failed": "red"}
+_COLOURS = {"done": "blue", "stopped": "blue", "run me again": "yellow"}
 
 
 def show(view: RenderableType) -> None:
@@ -127,15 +127,8 @@ def _facts(seen: Observation) -> dict[str, str | None]:
 
 
 def _state(seen: Observation) -> Text:
-    status = seen.status
-    if seen.state == "ended":
-        outcome = text.outcome(status.stop_reason)
-        return _plain(outcome, _COLOURS[outcome])
-    if seen.state != "live":
-        return _plain(seen.state, "red")
-    if status.stalled:
-        return _plain(f"stalled in {status.phase}", "red")
-    return _plain(text.ACTIVITIES.get(status.phase, "training"), "green")
+    is_well = seen.state == "live" and not (seen.is_frozen or seen.status.stalled)
+    return _plain(seen.condition, "green" if is_well else _COLOURS.get(seen.condition, "red"))
 
 
 def _deadline(status: Status) -> str | None:

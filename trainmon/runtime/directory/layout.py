@@ -103,6 +103,21 @@ def quiet_seconds(*paths: Path) -> float:
     return max(0.0, _file_system_time(paths[0].parent.parent) - written)
 
 
+def _written(path: str) -> float:
+    """Infinite for a file that is missing."""
+    try:
+        return os.stat(path).st_mtime  # noqa: PTH116 (a Path would be most of the cost)
+    except OSError:
+        return float("inf")
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))  # noqa: PTH208
+    except OSError:
+        return []
+
+
 def _file_system_time(folder: Path) -> float:
     """A file server stamps files by its own clock, which may be far from this host's."""
     try:
@@ -127,6 +142,16 @@ class RunDirectory:
 
     def published(self) -> list[PublishedRun]:
         return [run for path in sorted(self.runs.glob("*")) if (run := PublishedRun.at(path))]
+
+    def unfinished(self, *, ended_within_seconds: float = 0.0) -> list[PublishedRun]:
+        """Those that have left no summary, or only lately. Each other one costs a single stat."""
+        since = _file_system_time(self.runs) - ended_within_seconds
+        paths = (
+            self.runs / name
+            for name in _names_in(self.runs)
+            if not _written(f"{self.runs}/{name}/{SUMMARY}") < since
+        )
+        return [run for path in paths if (run := PublishedRun.at(path))]
 
     def prune(self) -> None:
         """Removes the targets of runs that were killed, and whatever has been idle for a month."""

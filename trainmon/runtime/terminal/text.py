@@ -30,7 +30,13 @@ def join(*parts: str | None, separator: str = ", ") -> str:
 
 
 def outcome(reason: StopReason | None) -> str:
+    """What a batch script reads in summary.json."""
     return {0: "done", RUN_ME_AGAIN: "run me again"}.get(exit_code(reason), "failed")
+
+
+def verdict(reason: StopReason | None) -> str:
+    """The outcome for people, to whom a run that was stopped halfway is not done."""
+    return "stopped" if reason == "requested" else outcome(reason)
 
 
 def ending(status: Status) -> str:
@@ -108,7 +114,7 @@ def summary(status: Status) -> str:
     time = time_spent(status)
     return join(
         f"{printable(status.name)} {ending(status)} at step {steps(status)} "
-        f"after {format_duration(status.elapsed_seconds)}: {outcome(status.stop_reason)}",
+        f"after {format_duration(status.elapsed_seconds)}: {verdict(status.stop_reason)}",
         status.error and f"error: {printable(status.error)}",
         time and f"time: {time}",
         f"last checkpoint: {last_checkpoint(status)}",

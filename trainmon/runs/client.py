@@ -3,9 +3,9 @@
 import sys
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from trainmon.cli.decode import decode
-from trainmon.cli.errors import CommandError, UnreachableError
 from trainmon.core.status import Status
+from trainmon.runs.decode import decode
+from trainmon.runs.errors import CommandError, UnreachableError
 
 if TYPE_CHECKING:
     import httpx

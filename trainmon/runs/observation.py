@@ -1,0 +1,88 @@
+"""What is known of one run at one moment: a row of the table of runs."""
+
+import hashlib
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from trainmon.core.status import Checkpoint, Status
+from trainmon.runtime.directory.layout import RunState
+from trainmon.runtime.history.attempts import RunHistory
+from trainmon.runtime.terminal import text
+
+
+@dataclass(frozen=True)
+class Observation:
+    state: RunState
+    status: Status
+    process_id: str | None  # unknown at an address alone
+    url: str | None = None  # only while it is live
+    history: RunHistory | None = None
+    is_frozen: bool = False  # its process exists, but has stopped writing its status
+
+    @property
+    def key(self) -> str:
+        if self.history:
+            return self.history.key
+        return key_without_history(self.status.run_id, self.status.name)
+
+    @property
+    def condition(self) -> str:
+        """How it is doing or how it ended, in a word or three."""
+        status = self.status
+        if self.state == "ended":
+            return text.verdict(status.stop_reason)
+        if self.state != "live":
+            return self.state
+        if self.is_frozen:
+            return "silent"
+        if status.stalled:
+            return f"stalled in {status.phase}"
+        return text.ACTIVITIES.get(status.phase, "stopping" if status.stop_reason else "training")
+
+    @property
+    def ending(self) -> str | None:
+        if self.state == "ended":
+            return text.ending(self.status)
+        return "was killed" if self.state == "killed" else None
+
+    @property
+    def finish_timestamp_seconds(self) -> float | None:
+        """Only a run that is seen to be on its way promises one."""
+        status = self.status
+        is_held_up = self.state != "live" or self.is_frozen or status.stalled or status.stop_reason
+        if is_held_up or status.eta_seconds is None:
+            return None
+        return status.timestamp_seconds + status.eta_seconds
+
+    def checkpoint(self) -> Checkpoint | None:
+        """The one to go on from. A resumed process may not know its path, but the history does."""
+        last = self.status.last_checkpoint
+        if last is None or last.path or self.history is None:
+            return last
+        for event in reversed(self.history.events()):
+            is_of_it = event["kind"] in ("save", "resume") and event["step"] == last.step
+            if is_of_it and isinstance(path := event.get("path"), str):
+                return replace(last, path=path)
+        return last
+
+    def events(self) -> list[dict[str, Any]]:
+        """Oldest first. Without a history, only the latest few are known."""
+        recorded = self.history.events() if self.history else None
+        return recorded or [asdict(event) for event in self.status.events]
+
+    def to_json(self) -> dict[str, Any]:
+        checkpoint = self.checkpoint()
+        return {
+            "state": self.state,
+            "url": self.url,
+            **self.status.to_json(),
+            "key": self.key,
+            "condition": self.condition,
+            "ending": self.ending,
+            "finish_timestamp_seconds": self.finish_timestamp_seconds,
+            "checkpoint": checkpoint and asdict(checkpoint),
+        }
+
+
+def key_without_history(run_id: str, name: str) -> str:
+    return f"{run_id}-{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:8]}"
