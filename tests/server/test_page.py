@@ -14,7 +14,7 @@ import trainmon
 from tests.support import eventually, free_port, program
 from trainmon.core.requests import Requests
 from trainmon.core.status import Checkpoint, Status
-from trainmon.server import page as page_module
+from trainmon.server import live as page_module
 from trainmon.server.thread import Server
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]

@@ -139,6 +139,7 @@ class Status:
 
     schedule: Mapping[str, str | None] = field(default_factory=FrozenDict)  # save_every, ...
     save_interval_seconds: float | None = None  # what the schedule comes to at this pace
+    can_save: bool | None = None  # it has a way to save, or its loop has saved by itself
     last_checkpoint: Checkpoint | None = None
     save_in_flight: bool = False
     unsaved_steps: int = 0

@@ -74,6 +74,7 @@ def snapshot(run: Run) -> Status:
             save_interval_seconds=run.schedule.save.expected_seconds(
                 mean, position.steps_per_epoch()
             ),
+            can_save="save" in run.callbacks or any(saves.counts.values()),
             last_checkpoint=saves.last,
             save_in_flight=saves.in_flight_since is not None,
             unsaved_steps=step - saves.step,

@@ -22,6 +22,7 @@ from trainmon.runtime.stacks import format_stacks
 from trainmon.server.access import Access
 from trainmon.server.commands import add_route
 from trainmon.server.exposition import StatusCollector
+from trainmon.server.live import LivePast, live_router
 from trainmon.server.models import Health, RunStatus, StrictJson, problems
 from trainmon.server.pacing import SharedRender
 from trainmon.server.page import page_router
@@ -37,6 +38,7 @@ def create_app(
     access: Access,
     scrapers: Scrapers,
     closing: asyncio.Event,
+    past: LivePast,
 ) -> FastAPI:
     app = FastAPI(
         title="trainmon",
@@ -52,7 +54,8 @@ def create_app(
     app.add_middleware(_head_as_get)
     app.include_router(_readers(status, requests, scrapers))
     app.include_router(_guarded(requests, access, closing))
-    app.include_router(page_router(status), responses=problems(422))
+    app.include_router(page_router(past.consult, access), responses=problems(422, 503))
+    app.include_router(live_router(past), responses=problems(422))
     return app
 
 

@@ -1,4 +1,4 @@
-"""The whole run in a few hundred points, for the live page's charts."""
+"""This process's part of the run in a few hundred points, which stand in for a history."""
 
 import json
 import math
@@ -55,23 +55,23 @@ class ChartPoints:
     def __init__(self) -> None:
         self.id = secrets.token_hex(8)
         self._readings = 0
-        self._readings_per_point = 1
-        self._points: list[Point] = []
+        self.readings_per_point = 1
+        self.points: list[Point] = []
 
     def add(self, status: Status) -> None:
         point = _read(status)
-        if self._readings % self._readings_per_point:
-            point = _join(self._points.pop(), point)
-        elif len(self._points) == MAX_POINTS:
-            self._points = list(map(_join, self._points[::2], self._points[1::2]))
-            self._readings_per_point *= 2
-        self._points.append(point)
+        if self._readings % self.readings_per_point:
+            point = _join(self.points.pop(), point)
+        elif len(self.points) == MAX_POINTS:
+            self.points = list(map(_join, self.points[::2], self.points[1::2]))
+            self.readings_per_point *= 2
+        self.points.append(point)
         self._readings += 1
 
     def excerpt_json(self, start: int = 0) -> str:
         """An `Excerpt`, as strict JSON."""
-        points = ",".join(point.as_json for point in self._points[start:])
-        size = self._readings_per_point
+        points = ",".join(point.as_json for point in self.points[start:])
+        size = self.readings_per_point
         return f'{{"history_id":"{self.id}","readings_per_point":{size},"points":[{points}]}}'
 
 
@@ -81,12 +81,12 @@ def _read(status: Status) -> Point:
         status.step,
         status.elapsed_seconds,
         status.phase_seconds,
-        {name: _spread(value) for name, value in pace.items() if value is not None},
-        {name: _spread(value) for name, value in status.scalars.items()},
+        {name: spread_of(value) for name, value in pace.items() if value is not None},
+        {name: spread_of(value) for name, value in status.scalars.items()},
     )
 
 
-def _spread(value: float) -> Spread:
+def spread_of(value: float) -> Spread:
     if math.isfinite(value):
         return Spread(value, value, value, finite=1, not_finite=0)
     return Spread(None, None, None, finite=0, not_finite=1)
@@ -100,11 +100,11 @@ def _join(early: Point, late: Point) -> Point:
 def _join_by_name(early: Mapping[str, Spread], late: Mapping[str, Spread]) -> dict[str, Spread]:
     joined = dict(early)
     for name, spread in late.items():
-        joined[name] = _join_spreads(early[name], spread) if name in early else spread
+        joined[name] = join_spreads(early[name], spread) if name in early else spread
     return joined
 
 
-def _join_spreads(a: Spread, b: Spread) -> Spread:
+def join_spreads(a: Spread, b: Spread) -> Spread:
     finite, not_finite = a.finite + b.finite, a.not_finite + b.not_finite
     if a.low is None or a.mean is None or a.high is None:
         return Spread(b.low, b.mean, b.high, finite, not_finite)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from trainmon.core.status import Status
 
@@ -18,6 +18,7 @@ _PROBLEMS = {
     413: "The body is too large",
     422: "A parameter or the body is invalid",
     429: "Too many requests are open",
+    503: "The server is closing",
 }
 
 
@@ -26,6 +27,52 @@ class RunStatus(Status):
     """A run at one moment. What is unknown is null."""
 
     scalars: Mapping[str, float | Literal["NaN", "Infinity", "-Infinity"]]  # type: ignore[assignment]
+
+
+class Series(BaseModel):
+    """Parallel lists, with an entry for each bucket that has a value."""
+
+    step: list[int]
+    last_step: list[int]
+    count: list[int] = Field(description="Finite values. Where there is none, the rest is null.")
+    mean: list[float | None]
+    low: list[float | None]
+    low_step: list[int | None]
+    high: list[float | None]
+    high_step: list[int | None]
+    not_finite: list[tuple[int, int]] = Field(description="A bucket's first such step; how many.")
+
+
+class Clock(BaseModel):
+    step: list[int]
+    timestamp_seconds: list[float]
+
+
+class Curves(BaseModel):
+    width: int = Field(description="Steps per bucket. Buckets begin at multiples of it.")
+    first_step: int | None = Field(description="Of the whole run, like `last_step`.")
+    last_step: int | None
+    revision: str = Field(description="It changes when earlier buckets may have changed.")
+    is_coarse: bool = Field(description="There is no history, so these are readings in memory.")
+    names: list[str] = Field(description="Every series in the range, also those not asked for.")
+    gaps: list[tuple[int, int]] = Field(description="Ranges of steps that the history lacks.")
+    clock: Clock
+    series: dict[str, Series]
+
+
+class PastEvent(BaseModel, extra="allow"):
+    kind: str
+    step: int
+    timestamp_seconds: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Origin:
+    host: str
+    git_commit: str | None = None
+    command: tuple[str, ...] | None = None
+    working_directory: str | None = None
 
 
 class Health(BaseModel):

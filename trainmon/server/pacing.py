@@ -28,10 +28,14 @@ class Budget:
         self,
         clock: Callable[[], float] = time.monotonic,
         cpu_clock: Callable[[], float] = time.thread_time,
+        *,
+        savings: float = SAVINGS_SECONDS,
+        max_charge: float = MAX_CHARGE_SECONDS,
     ) -> None:
+        self._savings, self._max_charge = savings, max_charge
         self._clock, self._cpu_clock = clock, cpu_clock
         self._checked_at, self._spent = clock(), 0.0
-        self._balance = SAVINGS_SECONDS
+        self._balance = savings
         self._queue = asyncio.Lock()
         self.applies = False  # not while the server starts or stops
 
@@ -39,11 +43,11 @@ class Budget:
         """How long the thread has to rest before its debt is down to `overdraft`."""
         now, spent = self._clock(), self._cpu_clock()
         earned = (now - self._checked_at) * SHARE
-        charge = min(spent - self._spent, MAX_CHARGE_SECONDS)
-        self._balance = min(self._balance + earned, SAVINGS_SECONDS) - charge
+        charge = min(spent - self._spent, self._max_charge)
+        self._balance = min(self._balance + earned, self._savings) - charge
         self._checked_at, self._spent = now, spent
         if not self.applies:
-            self._balance = SAVINGS_SECONDS
+            self._balance = self._savings
         return max(0.0, -(self._balance + overdraft) / SHARE)
 
     async def turn(self) -> None:

@@ -1,105 +1,105 @@
-"""The live page: its files, and the points of its charts."""
+"""The routes of a run's page. A run serves them at `/`, and `trainmon ui` once for each run."""
 
-import asyncio
-import base64
-import hashlib
 import json
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from pathlib import Path
-from typing import Annotated
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+from typing import Annotated, Any
 
-from fastapi import APIRouter, FastAPI, HTTPException, Query, Response
+from fastapi import APIRouter, HTTPException, Query, Response
+from fastapi import Request as HttpRequest
 
-from trainmon.core.status import Status
-from trainmon.runtime.once import Once
-from trainmon.server.chart_points import ChartPoints, Excerpt
+from trainmon.server.access import Access
+from trainmon.server.assets import STATIC, Assets
+from trainmon.server.models import Curves, Origin, PastEvent, StrictJson
+from trainmon.server.sources import Selection, Source
 
-READING_SECONDS = 1.0  # the server, as it stops, waits longer than this for open requests
-ENDING_WAIT_SECONDS = 45.0  # under the minute after which proxies tend to hang up
-MAX_ENDING_WAITS = 4  # a browser's tabs share six connections to a server
+DEFAULT_POINTS = 500
+MAX_POINTS = 2000
+MAX_NAMES = 200
+MAX_STEP = 2**53  # past this, JavaScript can't count
+MAX_EVENTS = 10_000
 
-_STATIC = Path(__file__).with_name("static")
-_MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+# Puts a question to the source of the run that a request is about, off the event loop.
+Consult = Callable[[HttpRequest, Callable[[Source], bytes]], Awaitable[bytes]]
 
 
-def page_router(status: Callable[[], Status]) -> APIRouter:
-    """The page's routes. While the app that includes them runs, they record `status()`."""
-    points, ended = ChartPoints(), asyncio.Event()
-    ending_waits = asyncio.Semaphore(MAX_ENDING_WAITS)
-    # Read now: a package upgraded, or a file system lost, in mid-run can't break the page.
-    html = (_STATIC / "index.html").read_text("utf-8")
-    files = {
-        path.name: (path.read_bytes(), _MEDIA_TYPES[path.suffix])
-        for path in _STATIC.iterdir()
-        if path.suffix in _MEDIA_TYPES
-    }
-    policy = {"Content-Security-Policy": _allowed_sources(html), "Referrer-Policy": "no-referrer"}
+def page_router(consult: Consult, access: Access) -> APIRouter:
+    router = APIRouter()
+    assets = Assets(STATIC / "index.html", STATIC)
 
-    @asynccontextmanager
-    async def recording(app: FastAPI) -> AsyncIterator[None]:
-        task = asyncio.create_task(_record(status, points, ended))
-        try:
-            yield
-        finally:
-            task.cancel()
-
-    router = APIRouter(lifespan=recording)
+    async def answer(http: HttpRequest, question: Callable[[Source], bytes]) -> Response:
+        return Response(await consult(http, question), media_type="application/json")
 
     @router.get("/", include_in_schema=False)
     async def get_page() -> Response:
-        return Response(html, media_type="text/html", headers=policy)
+        return assets.page()
 
     @router.get("/static/{name}", include_in_schema=False)
     async def get_file(name: str) -> Response:
-        if name not in files:
-            raise HTTPException(404)
-        content, media_type = files[name]
-        return Response(content, media_type=media_type, headers=policy)
+        return assets.file(name)
 
-    @router.get("/history", response_model=Excerpt)
-    async def get_history(
-        start: Annotated[int, Query(ge=0, description="How many points to leave out.")] = 0,
+    @router.get("/curves", response_model=Curves)
+    async def get_curves(
+        http: HttpRequest,
+        name: Annotated[list[str], Query(max_length=MAX_NAMES, description="Default: all.")] = [],  # noqa: B006 (FastAPI copies it)
+        first: Annotated[int, Query(ge=0, le=MAX_STEP, description="The first step.")] = 0,
+        last: Annotated[int, Query(ge=0, le=MAX_STEP, description="The last step.")] = MAX_STEP,
+        points: Annotated[
+            int, Query(ge=2, le=MAX_POINTS, description="The most buckets in a series.")
+        ] = DEFAULT_POINTS,
+        width: Annotated[
+            int, Query(ge=0, le=MAX_STEP, description="Steps per bucket. With 0, the fewest.")
+        ] = 0,
     ) -> Response:
-        """The scalars, pace and phases since this process started, thinned as they grow."""
-        return Response(points.excerpt_json(start), media_type="application/json")
+        """Each series over the whole run, in buckets of steps that keep their extremes."""
+        if width.bit_count() > 1:
+            raise HTTPException(422, "width: must be a power of two")
+        if last < first:
+            raise HTTPException(422, "last: must not be less than first")
+        if width:
+            last = min(last, (first // width + points) * width - 1)
+        end = last if last < MAX_STEP else None
+        selection = Selection(points, name or None, first or None, end, width or None)
+        return await answer(http, lambda source: curves_json(source, selection))
 
-    @router.get("/ending/{history_id}", include_in_schema=False)
-    async def get_ending(history_id: str) -> Response:
-        """Waits for the final figures. The server goes too soon after them for a poll to see."""
-        if history_id != points.id:
-            raise HTTPException(404, "those are another process's charts")
-        if ending_waits.locked():
-            raise HTTPException(429, "enough pages are waiting for the end")
-        async with ending_waits:
-            try:
-                await asyncio.wait_for(ended.wait(), ENDING_WAIT_SECONDS)
-            except asyncio.TimeoutError:
-                return Response(status_code=204)
-        body = f'{{"status":{json.dumps(status().to_json())},"history":{points.excerpt_json()}}}'
-        return Response(body, media_type="application/json")
+    @router.get("/events", response_model=list[PastEvent])
+    async def get_events(
+        http: HttpRequest,
+        after: Annotated[
+            float, Query(ge=0, allow_inf_nan=False, description="Only later ones: a Unix time.")
+        ] = 0,
+    ) -> Response:
+        """The events of the whole run, oldest first."""
+        return await answer(http, lambda source: events_json(source, after))
+
+    @router.get("/origin", response_model=Origin)
+    async def get_origin(http: HttpRequest) -> Response:
+        """Where the run was started, and for a holder of the token, how."""
+        is_trusted = access.allows(http.headers)
+
+        def question(source: Source) -> bytes:
+            origin = source.origin()
+            if not is_trusted:  # a command line may hold a secret
+                origin = replace(origin, command=None, working_directory=None)
+            return bytes(StrictJson(vars(origin)).body)
+
+        return await answer(http, question)
 
     return router
 
 
-async def _record(status: Callable[[], Status], points: ChartPoints, ended: asyncio.Event) -> None:
-    warn = Once()
-    while not ended.is_set():
-        try:
-            points.add(now := status())
-            if now.phase == "ended":
-                ended.set()
-        except Exception as error:
-            warn(f"the page's charts have a gap, and training goes on: {error!r}")
-        await asyncio.sleep(READING_SECONDS)
+def curves_json(source: Source, selection: Selection) -> bytes:
+    return _in_pieces(source.curves(selection)).encode()
 
 
-def _allowed_sources(html: str) -> str:
-    """Allows our own files, and the page's one inline script by its hash."""
-    script = html.partition("<script>")[2].partition("</script>")[0]
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return (
-        f"default-src 'none'; script-src 'self' 'sha256-{digest}'; style-src 'self'; "
-        "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
-        "frame-ancestors 'none'"
-    )
+def events_json(source: Source, after: float = 0) -> bytes:
+    later = [event for event in source.events() if event["timestamp_seconds"] > after]
+    return f"[{','.join(map(json.dumps, later[-MAX_EVENTS:]))}]".encode()
+
+
+def _in_pieces(value: Any) -> str:
+    """JSON, one list at a time. In a single call, the encoder would hold the GIL throughout."""
+    if isinstance(value, Mapping):
+        members = (f"{json.dumps(key)}:{_in_pieces(member)}" for key, member in value.items())
+        return f"{{{','.join(members)}}}"
+    return json.dumps(value, allow_nan=False, separators=(",", ":"))

@@ -20,6 +20,7 @@ from trainmon.core.status import Status
 from trainmon.server import limits
 from trainmon.server.access import Access
 from trainmon.server.app import create_app
+from trainmon.server.live import LivePast
 from trainmon.server.pacing import Budget, PacedSelector
 from trainmon.server.scrapers import MAX_LINGER_SECONDS, Scrapers
 
@@ -59,6 +60,7 @@ class Server:
         self._status, self._requests = weakref.proxy(status), weakref.proxy(requests)
         self._address, self._access = (host, port), Access(token, token_hint)
         self._scrapers, self._budget, self._closing = Scrapers(), Budget(), asyncio.Event()
+        self._past = LivePast(self._status, self._closing)
         self._started: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         self._loop: asyncio.AbstractEventLoop | None = None  # once it has started
         self._is_exiting = False
@@ -127,7 +129,9 @@ class Server:
                     connection.hang_up(socket.SHUT_RD)
                 loop.call_later(_DRAIN_SECONDS, connection.hang_up)
 
-        app = create_app(self._status, self._requests, self._access, self._scrapers, self._closing)
+        app = create_app(
+            self._status, self._requests, self._access, self._scrapers, self._closing, self._past
+        )
         config = _Config(
             limits.Limiter(app, listener, self._access, self._budget),
             http="h11",
@@ -136,8 +140,11 @@ class Server:
             interface="asgi3",
             workers=1,  # or it reads WEB_CONCURRENCY
             proxy_headers=False,
-            # Nothing may be cached, not even the page: the next run on this port may be newer.
-            headers=[("Cache-Control", "no-store"), ("X-Content-Type-Options", "nosniff")],
+            headers=[
+                ("Cache-Control", "no-store"),  # even the page: the port's next run may be newer
+                ("X-Content-Type-Options", "nosniff"),
+                ("Trainmon-Process", self._past.points.id),  # tells a page that it is another
+            ],
             date_header=False,  # only a tick would bring it up to date
             backlog=limits.MAX_CONNECTIONS,
             timeout_keep_alive=limits.KEEP_ALIVE_SECONDS,
