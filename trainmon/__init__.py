@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from trainmon.recorder import Recorder
     from trainmon.runtime.checkpoints import Checkpoints
     from trainmon.runtime.counting import count_batches
+    from trainmon.runtime.history.public import history
 
-__all__ = ["Checkpoints", "Due", "Recorder", "Status", "__version__", "count_batches"]
+__all__ = ["Checkpoints", "Due", "Recorder", "Status", "__version__", "count_batches", "history"]
 
 # Imported on first use, so that the command and every loader worker start quickly.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "Recorder": "trainmon.recorder",
     "Status": "trainmon.core.status",
     "count_batches": "trainmon.runtime.counting",
+    "history": "trainmon.runtime.history.public",
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any name

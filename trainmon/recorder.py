@@ -16,7 +16,7 @@ from trainmon.core.status import Status, exit_code
 from trainmon.loop import resume
 from trainmon.loop.dispatcher import Dispatcher
 from trainmon.loop.evaluator import CutShort, Evaluator
-from trainmon.loop.extensions import Log, watch_device
+from trainmon.loop.extensions import Log, relieve_backlog, watch_device
 from trainmon.loop.plain import PlainLoop
 from trainmon.loop.run import Run
 from trainmon.loop.saver import Saver, Saving
@@ -107,7 +107,7 @@ class Recorder:
         self._run = run = Run(checked, callbacks, clock or time.monotonic, 0.0 if clock else age)
         self._at_hand = run.for_the_fast_path()
         evaluator = Evaluator(run, evaluate, self._loop_type.scripted_evaluations)
-        extensions = watch_device, Log(log)
+        extensions = watch_device, relieve_backlog, Log(log)
         self._dispatcher = Dispatcher(run, Saver(run, save), evaluator, extensions)
         if state is None or checkpoints is None:
             self._loop = self._loop_type(run, self._dispatcher)
@@ -201,14 +201,18 @@ class Recorder:
     def step(self, /, *, samples: Any = None, tokens: Any = None, **scalars: Any) -> Due:
         """Call it once per optimizer step, after the scheduler: a save may happen inside it."""
         # The fast path: it stores a few numbers and compares them with the alarm, nothing more.
-        clock, timeline, position, alarm, latest, rows = self._at_hand
+        clock, timeline, position, alarm, open_scalars, rows = self._at_hand
         if timeline.pause:
             self._loop.before_step()
+        step = position.step + 1
         for name in scalars:
-            if type(value := scalars[name]) is float and name in latest:
-                latest[name] = value
+            if (
+                type(value := scalars[name]) is float
+                and (noted := open_scalars.get(name)) is not None
+            ):
+                noted += step, value
             else:
-                self._run.scalars.put(name, value)
+                self._run.scalars.put(name, value, step)
         # Larger counts are checked in convert(): Python compares small integers faster.
         if samples is not None and (type(samples) is not int or not 0 <= samples < 10**9):
             samples = self._run.sample_counts.convert(samples)
@@ -216,17 +220,17 @@ class Recorder:
             tokens = self._run.token_counts.convert(tokens)
 
         now = clock()
-        rows += now - timeline.step_began, samples, tokens
+        rows += now, now - timeline.step_began, samples, tokens
         timeline.step_began = now
         timeline.data_seconds_at_step = timeline.data_seconds
         position.batches_at_step = position.batches
-        position.step = step = position.step + 1
+        position.step = step
         if now < alarm.time and step < alarm.step and not alarm.rung:
             return NOTHING_DUE
         return self._loop.after_step(now)
 
     def record(self, /, **scalars: Any) -> None:
-        """Notes scalars outside a step. Any string is a name: `record(**{"val/loss": x})`."""
+        """Adds scalars to the last step. Any string is a name: `record(**{"val/loss": x})`."""
         self._loop.record(scalars)
 
     def saving(self) -> AbstractContextManager[Saving]:

@@ -16,7 +16,8 @@ class Tape:
         self.on_event = on_event
         self.events, self.statuses, self.threads, self.closings = [], [], set(), 0
 
-    def write(self, events, status):
+    def write(self, happened, status):
+        events = [stamped.event for stamped in happened]
         self.threads.add(threading.current_thread())
         self.events += events
         self.statuses.append(status)

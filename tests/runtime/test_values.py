@@ -9,14 +9,15 @@ from torch.distributed._tensor import DeviceMesh, DTensor, Partial, Replicate, S
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from trainmon.runtime.once import Once
-from trainmon.runtime.values import Counts, Scalars
+from trainmon.runtime.scalars import MAX_UNREAD, Scalars
+from trainmon.runtime.values import Counts
 
 
 class Stream:
     """Runs its work in order, and only when the device catches up or the host waits."""
 
     def __init__(self):
-        self.work, self.waits = [], 0
+        self.work, self.waits, self.copies = [], 0, 0
 
     def catch_up(self):
         while self.work:
@@ -44,14 +45,23 @@ class OnDevice:
     def detach(self):
         return OnDevice(self._stream, self._storage)
 
+    def reshape(self, *shape):
+        return self
+
     def clone(self):
-        source, copy = self._memory(), [None]
-        self._stream.work.append(lambda: copy.__setitem__(0, source[0]))
-        return OnDevice(self._stream, SimpleNamespace(memory=copy))
+        return torch.cat([self])
+
+    @classmethod
+    def __torch_function__(cls, function, types, arguments, options=None):
+        assert function is torch.cat
+        stream, sources, copy = arguments[0][0]._stream, [t._memory() for t in arguments[0]], []
+        stream.work.append(lambda: copy.extend(value for source in sources for value in source))
+        return OnDevice(stream, SimpleNamespace(memory=copy))
 
     def to(self, device, non_blocking):
+        self._stream.copies += 1
         copy = self.clone()._memory()
-        return SimpleNamespace(item=lambda: copy[0])
+        return SimpleNamespace(reshape=lambda size: SimpleNamespace(tolist=lambda: copy))
 
     def item(self):
         self._stream.wait()
@@ -106,7 +116,7 @@ def test_a_cuda_graphs_output_keeps_its_value_with_no_wait(stream, scalars, coun
     graph, tokens = Graph(stream, raises), 0
     for step in range(1, 4):
         output = graph.run(step)
-        scalars.put(f"loss {step}", output)
+        scalars.put(f"loss {step}", output, step)
         tokens += counts.convert(output)
     graph.run(99)
     scalars.read_tensors(wait=False)
@@ -118,18 +128,42 @@ def test_a_cuda_graphs_output_keeps_its_value_with_no_wait(stream, scalars, coun
 
 
 def test_a_late_download_does_not_replace_a_newer_value(stream, scalars):
-    scalars.put("loss", Graph(stream, False).run(1))
+    scalars.put("loss", Graph(stream, False).run(1), 1)
     scalars.read_tensors(wait=False)
-    scalars.put("loss", 2.0)
+    scalars.put("loss", 2.0, 2)
     scalars.read_tensors(wait=True)
-    assert (scalars.numbers(), scalars.downloading) == ({"loss": 2}, False)
+    assert scalars.numbers() == {"loss": 2}
+    assert list(scalars.fold()) == [("loss", [1, 2], [1, 2])]
+
+
+def test_every_steps_tensor_arrives_in_one_copy_with_no_wait(stream, scalars):
+    graph, steps = Graph(stream, True), list(range(1, 301))
+    for step in steps:
+        scalars.put("loss", graph.run(step / 4), step)
+    scalars.read_tensors(wait=False)
+    scalars.put("loss", graph.run(0), 301)
+    stream.catch_up()
+    scalars.read_tensors(wait=False)
+    assert list(scalars.fold()) == [("loss", steps, [step / 4 for step in steps])]
+    assert (stream.copies, stream.waits) == (2, 0)
+
+
+def test_a_device_that_needs_a_wait_is_read_once_many_tensors_are_kept(
+    stream, scalars, monkeypatch
+):
+    monkeypatch.setattr(OnDevice, "is_cuda", False)
+    graph = Graph(stream, False)
+    for step in range(1, MAX_UNREAD + 11):
+        scalars.put("loss", graph.run(step), step)
+        scalars.read_tensors(wait=False)
+    assert (scalars.numbers(), stream.waits) == ({"loss": MAX_UNREAD}, 1)
 
 
 def test_what_turns_out_to_be_no_number_on_arrival_is_dropped(stream, scalars, counts, said):
     graph = Graph(stream, False)
-    scalars.put("loss", 0.5)
-    for value in (3, -1, 4, 1j):
-        scalars.put("loss", output := graph.run(value))
+    scalars.put("loss", 0.5, 0)
+    for step, value in enumerate((3, -1, 4, 1j), 1):
+        scalars.put("loss", output := graph.run(value), step)
         counts.convert(output)
     for wait in (False, True):
         scalars.read_tensors(wait=wait)
@@ -153,7 +187,7 @@ def test_a_part_of_a_dtensor_is_absent_and_starts_no_collective(mesh, scalars, c
     wholes = {"copy": spread(Replicate(), Replicate()), "alone": spread(Partial(), Replicate())}
     with torch.autograd.profiler.profile() as profile:
         for name, value in 2 * [*parts.items(), *wholes.items()]:
-            scalars.put(name, value)
+            scalars.record(name, value, 1)
         scalars.read_tensors(wait=True)
         assert [counts.convert(value) for value in (parts["sum"], wholes["copy"])] == [None, 2]
     assert scalars.numbers() == {"copy": 2, "alone": 2}

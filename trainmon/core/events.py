@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from trainmon.core.status import Checkpoint, Phase, StopReason
 
@@ -141,6 +142,14 @@ RunEvent = (
     | Warned
     | Ended
 )
+
+
+class Stamped(NamedTuple):
+    """An event, and when it happened."""
+
+    event: RunEvent
+    step: int
+    timestamp_seconds: float
 
 
 def cause_of(error: BaseException) -> str:

@@ -33,7 +33,7 @@ class Steps:
     """`step()` only adds a row to `unfolded`. `fold` digests many rows at once, which is cheap."""
 
     def __init__(self, window: int) -> None:
-        # Rows of (seconds, samples, tokens), laid end to end: tuples would wake the collector.
+        # Rows of (end, seconds, samples, tokens), laid end to end: tuples wake the collector.
         self.unfolded: list[Any] = []
         self.count = 0
         self.seconds = 0.0
@@ -46,26 +46,29 @@ class Steps:
         self._size = window
         self._buckets = [0] * len(_BOUNDS)
 
-    def fold(self) -> list[float]:
-        """Returns the new step times. The training thread may add rows meanwhile."""
+    def fold(self) -> tuple[list[float], list[float]]:
+        """When each new step ended, and its time. The training thread may add rows meanwhile."""
         rows, end = self.unfolded, len(self.unfolded)
         if not end:
-            return []
-        durations = rows[0:end:3]
-        self.samples.extend(rows[1:end:3])
-        self.tokens.extend(rows[2:end:3])
+            return [], []
+        ends, durations = rows[0:end:4], rows[1:end:4]
+        self.samples.extend(rows[2:end:4])
+        self.tokens.extend(rows[3:end:4])
         del rows[:end]
         self._window.extend(durations[-self._size :])
-        ordered = sorted(durations)
-        self._fill_buckets(ordered)
+        slowest = max(durations)
+        if slowest <= _BOUNDS[0]:  # only steps this quick would feel the cost of sorting
+            self._buckets[0] += len(durations)
+        else:
+            self._fill_buckets(sorted(durations))
         if usual := durations if self.count else durations[1:]:
             self._recent.extend(usual[-_RECENT_STEPS:])
             self.recent_longest_seconds = max(self._recent)
-            longest = ordered[-1] if self.count else max(usual)
+            longest = slowest if self.count else max(usual)
             self.longest_seconds = max(self.longest_seconds or 0.0, longest)
         self.count += len(durations)
         self.seconds += sum(durations)
-        return durations
+        return ends, durations
 
     def mean_seconds(self) -> float | None:
         return sum(self._window) / len(self._window) if self._window else None

@@ -45,6 +45,7 @@ class FitDriver:
         self._timer_seconds: float | None = getattr(trainer, "_val_check_time_interval", None)
         self._losses: list[torch.Tensor] = []
         self._samples: int | None = None
+        self._seen: dict[str, torch.Tensor] = {}  # the metrics that were last recorded
         self._unlogged: Mapping[str, Any] = {}  # of the last step, if Lightning's loggers skip it
 
         attachment.wrap(trainer, "_run_stage", self._run_fit)
@@ -149,8 +150,11 @@ class FitDriver:
             scale = trainer.accumulate_grad_batches / len(self._losses)
             loss = sum(self._losses[1:], self._losses[0]) * scale
         rate = trainer.optimizers[0].param_groups[0].get("lr") if trainer.optimizers else None
-        self._recorder.record(**self._logged())
-        self._recorder.step(samples=self._samples, loss=loss, learning_rate=rate)
+        scalars = self._logged()
+        reserved = {name: scalars.pop(name) for name in ("samples", "tokens") if name in scalars}
+        scalars |= {k: v for k, v in (("loss", loss), ("learning_rate", rate)) if v is not None}
+        self._recorder.step(samples=self._samples, **scalars)
+        self._recorder.record(**reserved)
         self._samples, self._losses = None, []
         may_log = self._session.has_to_act and not self._logs.should_update_logs
         self._unlogged = self._logs.metrics["log"] if may_log else {}
@@ -330,7 +334,9 @@ class FitDriver:
         return bool(lengths) and not any(lengths)
 
     def _logged(self) -> dict[str, torch.Tensor]:
-        return _scalars(self._trainer.callback_metrics)
+        """What is new. Lightning goes on showing a score until the next validation."""
+        before, self._seen = self._seen, _scalars(self._trainer.callback_metrics)
+        return {name: value for name, value in self._seen.items() if value is not before.get(name)}
 
     def _validations(self) -> Every:
         trainer = self._trainer

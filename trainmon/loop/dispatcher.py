@@ -55,7 +55,7 @@ class Dispatcher:
         is_quick = run.scalars.sees_tensors or run.schedule.deadline
         alarm.time = min(at, now + (QUICK_TICK_SECONDS if is_quick else TICK_SECONDS))
         alarm.step = min(step, run.position.step + TICK_STEPS)
-        if run.peers.carried_out(now) or run.scalars.downloading:
+        if run.peers.carried_out(now):
             alarm.ring()
 
     def abandon(self, error: BaseException) -> None:

@@ -27,6 +27,7 @@ class _InProgress:
     quorum: int | None  # it can be cut once this many ranks are in a pass; with None, never
     undo: ExitStack  # closing it puts back the random state, and the like
     scores: Mapping[str, float] = field(default_factory=dict)
+    recorded: dict[str, None] = field(default_factory=dict)  # names, in their order
     is_worth_finishing: bool = False  # a resume could not carry on exactly where it was cut
     hurried_since: float = math.inf
 
@@ -89,6 +90,13 @@ class Evaluator:
             evaluation.is_worth_finishing = True
             yield
 
+    def note_scores(self, names: Iterable[str]) -> None:
+        """What is recorded during an evaluation is among its scores."""
+        if self.current:
+            self.current.recorded |= dict.fromkeys(
+                filter(self._run.scalars.names.__contains__, names)
+            )
+
     def batches(self, iterable: Iterable[T]) -> Iterator[T]:
         """A pass within the evaluation: whole on every rank, or CutShort on every rank."""
         assert self.current
@@ -142,7 +150,9 @@ class Evaluator:
             with run.pausing("evaluate") as pause:
                 yield evaluation
                 run.read_tensors(wait=True)
-            outcome = Evaluated(step, pause.seconds, evaluation.scores)
+            numbers = run.scalars.numbers()
+            recorded = {name: numbers[name] for name in evaluation.recorded if name in numbers}
+            outcome = Evaluated(step, pause.seconds, evaluation.scores or recorded)
             with run.lock:
                 run.forecast.add_pause("evaluate", pause.seconds, step)
         except BaseException as error:
@@ -187,7 +197,7 @@ class Evaluator:
                 )
             return {}
         for name, value in scores.items():
-            run.scalars.put(str(name), value)
+            run.scalars.record(str(name), value, run.position.step)
         run.read_tensors(wait=True)
         numbers = run.scalars.numbers()
         return {name: numbers[name] for name in map(str, scores) if name in numbers}

@@ -9,6 +9,9 @@ from trainmon.core.status import Status
 from trainmon.loop.run import Run
 from trainmon.loop.snapshot import snapshot
 from trainmon.runtime import cuda
+from trainmon.runtime.history.backlog import MAX_BACKLOG_BYTES
+
+CATCH_UP_SECONDS = 1.0
 
 
 class Extension(Protocol):
@@ -35,6 +38,13 @@ def watch_device(run: Run, intents: Intents) -> None:
     if run.device is None and (device := cuda.current_device()) is not None:
         run.peak_flops = run.peak_flops or cuda.peak_flops(cuda.device_name(device))
         run.device = device
+
+
+def relieve_backlog(run: Run, intents: Intents) -> None:
+    """A loop that does little but record outruns the history's heartbeat, and hogs the GIL."""
+    share = run.backlog.size_bytes / MAX_BACKLOG_BYTES if run.backlog else 0.0
+    if 1 / 8 < share < 1:
+        run.hurry_history(CATCH_UP_SECONDS if share > 1 / 2 else 0.0)
 
 
 class Log:

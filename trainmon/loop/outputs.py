@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from trainmon.core.events import RunEvent, Warned
+from trainmon.core.events import RunEvent, Stamped, Warned
 from trainmon.core.status import Event, Status
 from trainmon.runtime.once import Once
-from trainmon.runtime.terminal.prose import describe
+from trainmon.runtime.terminal.prose import as_shown
 
 HUNG_SECONDS = 5.0  # also the longest wait for an output to open, or to close
-_MAX_QUEUED = 1000  # then the oldest are dropped
+MAX_QUEUED = 1000  # then the oldest are dropped
 _REMEMBERED_EVENTS = 20
 
 
@@ -22,7 +22,7 @@ class Output(Protocol):
     name: str
     heartbeat_seconds: float | None  # it is written to this often, also with no events
 
-    def write(self, events: Sequence[RunEvent], status: Status, /) -> None: ...
+    def write(self, events: Sequence[Stamped], status: Status, /) -> None: ...
 
     def close(self) -> None: ...
 
@@ -39,9 +39,11 @@ class Outputs:
         self._queues: list[_Queue] = []
         self._once = Once()
 
-    def open(self, output: Output, status: Callable[[], Status]) -> None:
-        self._queues.append(_Queue(output, status))
+    def open(self, output: Output, status: Callable[[], Status]) -> Callable[[float], None]:
+        """Returns a way to have it written to at once, and to wait so many seconds for that."""
+        self._queues.append(queue := _Queue(output, status))
         self.wait()
+        return queue.hurry
 
     def close(self) -> None:
         """In reverse order, so that the log can still tell of another output that hangs."""
@@ -61,12 +63,11 @@ class Outputs:
         for event in events:
             if isinstance(event, Warned) and event.kind and not self._once.is_first(event.kind):
                 continue
-            kind, _, text, _ = describe(event)
-            if kind:
-                text = text if kind in ("warning", "stall") else text[0].upper() + text[1:]
-                self.recent.append(Event(kind, self._step(), time.time(), text))
+            stamped = Stamped(event, self._step(), time.time())
+            if shown := as_shown(stamped):
+                self.recent.append(shown)
             for queue in self._queues:
-                queue.put(event)
+                queue.put(stamped)
 
     def wait(self) -> None:
         for queue in self._queues[::-1]:
@@ -80,7 +81,7 @@ class _Queue:
     def __init__(self, output: Output, status: Callable[[], Status]) -> None:
         self.name, self._output = output.name, output
         self._turn = threading.Condition()
-        self._events: deque[RunEvent] = deque(maxlen=_MAX_QUEUED)
+        self._events: deque[Stamped] = deque(maxlen=MAX_QUEUED)
         self._is_closing = False
         self._sent, self._written = 1, 0
         self._patience_seconds = HUNG_SECONDS
@@ -88,12 +89,20 @@ class _Queue:
         self._thread = threading.Thread(None, self._serve, "trainmon-output", [status], daemon=True)
         self._thread.start()
 
-    def put(self, event: RunEvent) -> None:
+    def put(self, stamped: Stamped) -> None:
         with self._turn:
-            self._events.append(event)
-            patience_seconds = self._output.patience_seconds(event)
-            if patience_seconds or not self._output.heartbeat_seconds:
+            self._events.append(stamped)
+            patience_seconds = self._output.patience_seconds(stamped.event)
+            is_filling = len(self._events) > MAX_QUEUED / 4
+            if patience_seconds or is_filling or not self._output.heartbeat_seconds:
                 self._wake(patience_seconds)
+
+    def hurry(self, patience_seconds: float) -> None:
+        with self._turn:
+            if self._is_closing:
+                return
+            self._wake(patience_seconds)
+        self.hangs()
 
     def close(self) -> None:
         with self._turn:

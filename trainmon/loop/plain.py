@@ -156,7 +156,8 @@ class PlainLoop:
 
     def record(self, scalars: Mapping[str, Any]) -> None:
         for name, value in scalars.items():
-            self._run.scalars.put(name, value)
+            self._run.scalars.record(name, value, self._run.position.step)
+        self._dispatcher.evaluator.note_scores(scalars)
 
     def own_save(self) -> AbstractContextManager[Saving]:
         return self._dispatcher.saver.saving()

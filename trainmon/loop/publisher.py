@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pydantic import ValidationError
 
-from trainmon.core.events import Ended, Resumed, RunEvent, Saved, Started
+from trainmon.core.events import Ended, Resumed, RunEvent, Saved, Stamped, Started
 from trainmon.core.state import Lifetime
 from trainmon.core.status import Status
 from trainmon.loop.outputs import HUNG_SECONDS
@@ -34,8 +34,8 @@ class Publisher:
             return HUNG_SECONDS
         return SAVE_SECONDS if isinstance(event, Saved) else 0.0
 
-    def write(self, events: Sequence[RunEvent], status: Status) -> None:
-        run = self._run
+    def write(self, happened: Sequence[Stamped], status: Status) -> None:
+        run, events = self._run, [stamped.event for stamped in happened]
         if self._folder is None:
             job_id = run.job.id if run.job else None
             self._folder = RunFolder.claim(run.name, job_id=job_id, process_id=run.process_id)

@@ -10,8 +10,12 @@ from trainmon.loop.run import Run
 from trainmon.loop.snapshot import job_share
 from trainmon.runtime.distributed.peers import add_known
 
+BEFORE_SAVE_SECONDS = 0.25
+
 
 def dump(run: Run, dispatcher: Dispatcher) -> State:
+    # Or a kill just after the checkpoint would leave steps that no resume brings back.
+    run.hurry_history(BEFORE_SAVE_SECONDS)
     extensions = {e.name: e.state_dict() for e in dispatcher.extensions if isinstance(e, Stateful)}
     with run.lock:
         run.fold()
@@ -31,6 +35,7 @@ def dump(run: Run, dispatcher: Dispatcher) -> State:
                 batch_size=position.batch_size,
                 owed=run.control.owed(),
                 extensions=extensions,
+                process_id=run.process_id,
             ),
         )
 
@@ -51,7 +56,7 @@ def load(
             extension.load_state_dict(state.extras.extensions[extension.name])
     with run.controlling() as control:
         run.id, run.forecast = state.run_id, forecast
-        run.first_step = state.place.step
+        run.first_step, run.parent_process_id = state.place.step, state.extras.process_id
         run.position.move_to(state.place, state.extras)
         run.earlier_samples, run.earlier_tokens = state.samples, state.tokens
         run.resumed_from = state.history

@@ -28,9 +28,11 @@ from trainmon.loop.outputs import Outputs
 from trainmon.loop.settings import Settings
 from trainmon.runtime import process
 from trainmon.runtime.distributed.peers import Peers
+from trainmon.runtime.history.backlog import SCALARS, STEP_SECONDS, TIMESTAMP, Backlog
+from trainmon.runtime.scalars import Scalars
 from trainmon.runtime.signals import Signals
 from trainmon.runtime.slurm import SlurmJob
-from trainmon.runtime.values import Counts, Scalars
+from trainmon.runtime.values import Counts
 
 
 @dataclass(slots=True)
@@ -75,6 +77,8 @@ class Run:
         self.outputs = Outputs(partial(getattr, self.position, "step"))
         self.warn = warn = self.outputs.warn
         self.scalars = Scalars(warn, self.alarm.ring)
+        self.backlog: Backlog | None = None  # where this process keeps a history
+        self.hurry_history: Callable[[float], None] = lambda patience_seconds: None
         self.sample_counts, self.token_counts = Counts("samples", warn), Counts("tokens", warn)
 
         intervals = settings.save_every, settings.eval_every, settings.log_every
@@ -94,6 +98,7 @@ class Run:
         # What earlier processes of this run left to it.
         self.resumed_from: Lifetime | None = None
         self.first_step = 0
+        self.parent_process_id: str | None = None
         self.past = NO_PAST
         self.earlier_samples: int | None = None
         self.earlier_tokens: int | None = None
@@ -120,7 +125,7 @@ class Run:
         self,
     ) -> tuple[Callable[[], float], Timeline, Position, Alarm, dict[str, Any], list[Any]]:
         """What each `step()` touches. None of these is ever replaced, so it may keep them."""
-        scalars, rows = self.scalars.latest, self.steps.unfolded
+        scalars, rows = self.scalars.open, self.steps.unfolded
         return self.clock, self.timeline, self.position, self.alarm, scalars, rows
 
     def begin(self) -> None:
@@ -153,9 +158,17 @@ class Run:
     def fold(self) -> None:
         """Digests the steps that the fast path has only noted."""
         with self.lock:
-            if durations := self.steps.fold():
+            first = self.first_step + self.steps.count + 1
+            ends, durations = self.steps.fold()
+            if durations:
                 self.timeline.undecided = False
                 self.forecast.add_steps(durations)
+            if durations and self.backlog:
+                self.backlog.add(TIMESTAMP, range(first, first + len(ends)), ends)
+                self.backlog.add(STEP_SECONDS, range(first, first + len(ends)), durations)
+            for name, steps, values in self.scalars.fold():
+                if self.backlog:
+                    self.backlog.add(SCALARS + name, steps, values)
 
     def read_tensors(self, *, wait: bool) -> None:
         """On the training thread only."""

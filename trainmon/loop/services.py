@@ -18,6 +18,7 @@ from trainmon.loop.snapshot import freeze, report, snapshot
 from trainmon.loop.watchdog import Watchdog
 from trainmon.runtime.directory.layout import TOKEN, RunDirectory
 from trainmon.runtime.distributed.peers import world_size
+from trainmon.runtime.history.backlog import Backlog
 from trainmon.runtime.terminal.console import Console
 from trainmon.runtime.ticker import Ticker
 
@@ -67,7 +68,7 @@ class Services:
                 self._lead()
             if run.job:
                 self._stack.enter_context(run.job.watching(run.update_deadline, run.peers))
-            run.name, run.id = run.peers.share([run.name, run.id])
+            run.name, run.id, run.process_id = run.peers.share([run.name, run.id, run.process_id])
             watchdog = Watchdog(run, self._end)
             self._tickers.enter_context(Ticker("watchdog", WATCHDOG_SECONDS, watchdog.look))
 
@@ -101,12 +102,25 @@ class Services:
         warn_of_mistaken_variables()
         publisher = Publisher(run, self.token)
         run.outputs.open(publisher, self._status)  # which gives the run a name of its own
+        if run.settings.history:
+            self._keep_history()
         token_path = str(RunDirectory().folder(run.name) / TOKEN)
         if run.settings.serve:
             self._serve(token_path)
         public_url = self._server.public_url if self._server else None
         run.outputs.emit(Started(run.host, self.url, public_url, self.token and token_path))
         self._tickers.enter_context(Ticker("mailbox", MAILBOX_SECONDS, publisher.serve_mailbox))
+
+    def _keep_history(self) -> None:
+        run = self._run
+        try:
+            # On this thread, so that no loader's worker is forked in the middle of the import.
+            from trainmon.loop.history import History
+        except ImportError as error:
+            run.warn(f"training without a history, as pyarrow does not load: {error}")
+            return
+        run.backlog = Backlog()
+        run.hurry_history = run.outputs.open(History(run, self.token), self._status)
 
     def _serve(self, token_path: str) -> None:
         from trainmon.server.thread import Server

@@ -107,6 +107,7 @@ class Settings(BaseModel, frozen=True):
     log_every: Cadence = Every(seconds=60.0)
     window: Annotated[Whole, Field(ge=1, le=100_000)] = 100
     progress: bool | None = None
+    history: bool = True
 
     serve: bool = True
     host: str = "127.0.0.1"

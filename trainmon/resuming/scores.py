@@ -17,7 +17,7 @@ class Scores:
 
     def note(self, names: Iterable[str]) -> None:
         goal, run = self._folder.goal, self._run
-        for name in run.scalars.latest.keys() & names:
+        for name in run.scalars.names & names:
             self._steps[name] = run.position.step
             self.is_unjudged |= goal is not None and name == goal.name
 
@@ -47,10 +47,10 @@ class Scores:
     def warn_if_goal_is_unseen(self) -> None:
         run, goal = self._run, self._folder.goal
         has_scored = run.control.evaluations.count or self._steps
-        if not (goal and has_scored and run.peers.rank == 0) or goal.name in run.scalars.latest:
+        if not (goal and has_scored and run.peers.rank == 0) or goal.name in run.scalars.names:
             return
         if self._record(goal.name) is None:
-            seen = ", ".join(run.scalars.latest) or "none"
+            seen = ", ".join(run.scalars.names) or "none"
             run.warn(f"best= names {goal.name!r}, but the scalars are: {seen}", "no score")
 
     def _record(self, name: str) -> float | None:

@@ -48,7 +48,7 @@ def peak_flops(name: str) -> float | None:
 
 
 class Download:
-    """A one-element tensor on its way to the host, behind the work already queued."""
+    """A small tensor on its way to the host, behind the work already queued."""
 
     def __init__(self, tensor: Any) -> None:
         self._copy = tensor.to("cpu", non_blocking=True)
@@ -57,10 +57,10 @@ class Download:
     def has_arrived(self) -> bool:
         return bool(self._copied.query())
 
-    def value(self) -> float:
+    def values(self) -> list[float]:
         """Waits, if it has not arrived."""
         self._copied.synchronize()
-        return float(self._copy.item())
+        return [float(value) for value in self._copy.reshape(-1).tolist()]
 
 
 def _cuda() -> Any:

@@ -1,7 +1,6 @@
 """Numbers as training code has them: floats, NumPy values, and tensors on any device.
 
-Reading a tensor can make the host wait for its device, so that is done rarely, without waiting
-where CUDA allows, and only on the training thread. What is no number is dropped with a warning.
+What is no number is dropped with a warning.
 """
 
 import sys
@@ -12,95 +11,7 @@ from typing import Any
 from trainmon.core.intervals import MAX_COUNT
 from trainmon.runtime.cuda import Download
 
-MAX_SCALARS = 100
-MAX_NAME_CHARACTERS = 200
-MAX_WARNINGS = 10  # of names that hold no number
-
 Warn = Callable[[str, str], object]  # takes a text and its kind, and says each kind once
-
-
-class Scalars:
-    """The latest value under each name."""
-
-    def __init__(self, warn: Warn, on_tensor: Callable[[], None]) -> None:
-        """`on_tensor` is called for the first unread tensor: then call `read_tensors` often."""
-        # Floats, and tensors not yet read. The fast path overwrites a known name's float directly.
-        self.latest: dict[str, Any] = {}
-        self.sees_tensors = False
-        self._warn, self._on_tensor = warn, on_tensor
-        self._read: dict[str, float] = {}
-        self._downloads: dict[str, tuple[Any, Download]] = {}
-        self._dropped: set[str] = set()
-
-    def put(self, name: str, value: Any) -> None:
-        if value is None:
-            return
-        earlier = self.latest.get(name)
-        if earlier is None and (len(self.latest) >= MAX_SCALARS or len(name) > MAX_NAME_CHARACTERS):
-            self._warn(
-                f"dropping the scalar {name!r:.80}, and any more like it: a run has at most "
-                f"{MAX_SCALARS} names, of up to {MAX_NAME_CHARACTERS} characters",
-                "too many scalars",
-            )
-            return
-        try:
-            number = _number(value)
-            if type(number) is float:
-                self.latest[name] = number
-                return
-            # A CUDA graph's next replay overwrites its outputs, and a user may reuse a tensor.
-            copy = number.clone()
-        except Exception as error:
-            self._drop(name, error)
-            return
-        if type(earlier) is float:
-            self._read[name] = earlier
-        self.latest[name] = copy
-        if not self.sees_tensors:
-            self.sees_tensors = True
-            self._on_tensor()
-
-    def numbers(self) -> dict[str, float]:
-        """Safe on any thread: for a tensor not yet read, it gives the value before."""
-        latest = self.latest.copy()
-        return {
-            name: value if type(value) is float else self._read[name]
-            for name, value in latest.items()
-            if type(value) is float or name in self._read
-        }
-
-    def read_tensors(self, *, wait: bool) -> None:
-        for name, tensor in self.latest.copy().items():
-            try:
-                self._read_tensor(name, tensor, wait)
-            except Exception as error:
-                self._drop(name, error)
-                self._downloads.pop(name, None)
-                if type(tensor) is not float:
-                    del self.latest[name]
-                    self.put(name, self._read.get(name))
-
-    @property
-    def downloading(self) -> bool:
-        return bool(self._downloads)
-
-    def _read_tensor(self, name: str, tensor: Any, wait: bool) -> None:
-        if name in self._downloads and (wait or self._downloads[name][1].has_arrived()):
-            source, download = self._downloads.pop(name)
-            self._read[name] = download.value()
-            if source is tensor:
-                self.latest[name] = tensor = self._read[name]
-        if type(tensor) is float:
-            return
-        if wait or getattr(tensor, "is_cpu", True):
-            self.latest[name] = self._read[name] = float(tensor.item())
-        elif tensor.is_cuda and name not in self._downloads:
-            self._downloads[name] = tensor, Download(tensor)
-
-    def _drop(self, name: str, error: Exception) -> None:
-        if name not in self._dropped and len(self._dropped) < MAX_WARNINGS:
-            self._dropped.add(name)
-            self._warn(f"dropping the scalar {name!r}: {error}", f"scalar {name}")
 
 
 class Counts:
@@ -113,7 +24,7 @@ class Counts:
     def convert(self, value: Any) -> int | None:
         """A count on a CUDA device is credited to the step during which it arrives."""
         try:
-            number = _number(value)
+            number = number_or_tensor(value)
             if not getattr(number, "is_cuda", False):
                 return _count(number if type(number) is float else float(number.item()))
             self._downloads.append(Download(number))  # queued ahead of whatever overwrites it
@@ -128,7 +39,7 @@ class Counts:
             try:
                 if not (wait or self._downloads[0].has_arrived()):
                     break
-                count += _count(self._downloads[0].value())
+                count += _count(self._downloads[0].values()[0])
             except Exception as error:
                 self._drop(error)
             self._downloads.popleft()
@@ -144,12 +55,15 @@ def _count(number: float) -> int:
     return round(number)
 
 
-def _number(value: Any) -> Any:
+def number_or_tensor(value: Any) -> Any:
     """A float, or else a one-element tensor that may be slow to read, cut from its graph."""
     # A subclass on the CPU may still wait, as the result of a collective does.
     is_plain_tensor = type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
-    if is_plain_tensor and value.is_cpu and value.numel() == 1:
-        return float(value.item())
+    if is_plain_tensor and value.is_cpu:
+        try:
+            return float(value.item())
+        except RuntimeError:
+            pass  # it has several elements, which is put into words below
     if hasattr(value, "to_local"):
         value = _local_copy(value)
     is_tensor = hasattr(value, "detach")

@@ -42,7 +42,7 @@ def create(path: Path, text: str) -> None:
 
 
 def replace(path: Path, text: str, mode: int = OWNER_ONLY) -> None:
-    draft = path.with_name(DRAFTS.replace("*", secrets.token_hex(8)))
+    draft = _draft_of(path)
     create(draft, text)
     try:
         if mode != OWNER_ONLY:
@@ -53,12 +53,26 @@ def replace(path: Path, text: str, mode: int = OWNER_ONLY) -> None:
         raise
 
 
-def append(path: Path, data: bytes) -> None:
+def replace_durably(path: Path, data: memoryview) -> None:
+    """Has the data on the disk before the name, so that a power cut leaves no empty file."""
+    draft = _draft_of(path)
+    try:
+        with open(draft, "xb", opener=_owner_only) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+
+
+def append(path: Path, data: bytes | memoryview) -> None:
     """Adds all of `data` or, as far as the disk allows, none.
 
     The file is opened each time, because NFS shows other hosts only what came before a close.
     """
-    with open(path, "ab", 0, opener=lambda at, flags: os.open(at, flags, OWNER_ONLY)) as file:
+    with open(path, "ab", 0, opener=_owner_only) as file:
         size, rest = file.tell(), memoryview(data)
         try:
             while rest:
@@ -98,6 +112,14 @@ def read_record(path: Path) -> dict[str, Any] | None:
     except (OSError, RecursionError, ValueError):
         return None
     return record if isinstance(record, dict) and record.pop("format", None) == FORMAT else None
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(DRAFTS.replace("*", secrets.token_hex(8)))
+
+
+def _owner_only(path: str, flags: int) -> int:
+    return os.open(path, flags, OWNER_ONLY)
 
 
 def _refuse_foreign(path: Path, found: os.stat_result) -> None:

@@ -21,6 +21,11 @@ ATTEMPT = "attempt.json"
 
 _KEY = re.compile(r"([0-9a-f]{6,32})(?:\.(\d{1,9}))?")
 _NAMES_SHOWN = 8
+_REQUIRED = dict.fromkeys(("name", "process_id", "host"), str) | {
+    "command": list,
+    "started_timestamp_seconds": float,
+    "first_step": int,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,23 +35,20 @@ class Attempt:
     process_id: str
     host: str
     command: tuple[str, ...]
-    working_directory: str | None
-    git_commit: str | None
+    working_directory: str | None = None
+    git_commit: str | None = None
     started_timestamp_seconds: float
     first_step: int  # the steps that were done when it began
-    parent: str | None  # the process_id of the attempt whose checkpoint it resumed from
+    parent: str | None = None  # the process_id of the attempt whose checkpoint it resumed from
     is_removed: bool = False  # and kept only because a run of another name is built on it
 
     @classmethod
     def at(cls, path: Path) -> "Attempt | None":
         record = files.read_record(path / ATTEMPT) or {}
-        known = {key: record[key] for key in _STORED if key in record}
-        try:
-            attempt = cls(path=path, **known | {"command": tuple(known["command"])})
-        except (KeyError, TypeError):
+        if not all(isinstance(record.get(key), kind) for key, kind in _REQUIRED.items()):
             return None
-        sound = {"name": str, "first_step": int, "started_timestamp_seconds": (float, int)}
-        return attempt if all(isinstance(known[key], sound[key]) for key in sound) else None
+        record["command"] = tuple(record["command"])
+        return cls(path=path, **{key: record[key] for key in _STORED if key in record})
 
     def write(self) -> None:
         record = asdict(self)
@@ -65,7 +67,7 @@ class Attempt:
         return status if isinstance(status, dict) else None
 
     def has_steps(self) -> bool:
-        return (self.status() or {}).get("step", self.first_step) != self.first_step
+        return (self.status() or {}).get("step") not in (None, self.first_step)
 
 
 _STORED = [field.name for field in fields(Attempt) if field.name != "path"]
@@ -172,27 +174,36 @@ def all_histories() -> list[RunHistory]:
     return [history for run_id in run_ids() for history in _histories_in(root / run_id)]
 
 
-def find_history(wanted: str) -> RunHistory:
+def histories_meant(wanted: str) -> list[RunHistory]:
     """By key, id or name. A name means its latest run, and an id may be cut short."""
     key = _KEY.fullmatch(wanted.strip().lower())
     if key and len(key[1]) == 32 and (found := _with_key(key[1], key[2])):
-        return found
-    histories = sorted(all_histories(), key=lambda h: h.latest.started_timestamp_seconds)
-    latest = {history.name: history for history in histories}
+        return [found]
+    latest = _latest_of_each_name()
     if wanted in latest:
-        return latest[wanted]
+        return [latest[wanted]]
     alike = [h for name, h in latest.items() if name.casefold() == wanted.strip().casefold()]
-    if key and not alike:
-        ids = {history.run_id for history in histories if history.run_id.startswith(key[1])}
-        alike = [found for run_id in sorted(ids) if (found := _with_key(run_id, key[2]))]
-    if len(alike) == 1:
-        return alike[0]
-    if alike:
-        choices = ", ".join(f"{h.name!r} ({h.run_id})" for h in alike[:_NAMES_SHOWN])
+    if alike or not key:
+        return alike
+    ids = sorted(run_id for run_id in run_ids() if run_id.startswith(key[1]))
+    return [found for run_id in ids if (found := _with_key(run_id, key[2]))]
+
+
+def find_history(wanted: str) -> RunHistory:
+    meant = histories_meant(wanted)
+    if len(meant) == 1:
+        return meant[0]
+    if meant:
+        choices = ", ".join(f"{h.name!r} ({h.run_id})" for h in meant[:_NAMES_SHOWN])
         raise LookupError(f"{wanted!r} could be any of {choices}")
-    newest = list(dict.fromkeys(history.name for history in reversed(histories)))[:_NAMES_SHOWN]
-    known = f"; the latest are {', '.join(map(repr, newest))}" if newest else ""
+    newest = ", ".join(map(repr, list(_latest_of_each_name())[::-1][:_NAMES_SHOWN]))
+    known = f"; the latest are {newest}" if newest else ""
     raise LookupError(f"no run named {wanted!r:.200} has a history in {RunDirectory().path}{known}")
+
+
+def _latest_of_each_name() -> dict[str, RunHistory]:
+    histories = sorted(all_histories(), key=lambda h: h.latest.started_timestamp_seconds)
+    return {history.name: history for history in histories}
 
 
 def _with_key(run_id: str, number: str | None) -> RunHistory | None:

@@ -10,12 +10,14 @@ from trainmon.runtime.directory import files
 
 EVENTS = "events.jsonl"
 
-_REQUIRED = {"kind": str, "step": int, "timestamp_seconds": (float, int), "text": str}
+_REQUIRED: dict[str, Any] = {"kind": str, "step": int, "timestamp_seconds": float, "text": str}
 _RARE_KINDS = ("start", "resume", "stop", "end")
 
 
-def append_events(path: Path, events: Iterable[Mapping[str, Any]]) -> None:
-    files.append(path, _lines(events).encode())
+def append_events(path: Path, events: Iterable[Mapping[str, Any]]) -> int:
+    """Returns the number of bytes."""
+    files.append(path, data := _lines(events).encode())
+    return len(data)
 
 
 def read_events(path: Path) -> list[dict[str, Any]]:

@@ -39,8 +39,8 @@ class Console:
     def patience_seconds(self, event: events.RunEvent) -> float:
         return _IN_ORDER_SECONDS
 
-    def write(self, happened: Sequence[events.RunEvent], status: Status, /) -> None:
-        for event in happened:
+    def write(self, happened: Sequence[events.Stamped], status: Status, /) -> None:
+        for event, _, _ in happened:
             stderr.wait_for_room()  # on this thread a line can wait, where another would drop it
             match event:
                 case events.Started(_, url, _, token_path):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from trainmon.core import events
 from trainmon.core.intervals import format_duration
-from trainmon.core.status import EventKind
+from trainmon.core.status import Event, EventKind
 
 _RESHUFFLED = (
     ". With shuffle=True these are other batches than before, unless each epoch is seeded. "
@@ -20,6 +20,15 @@ class Prose(NamedTuple):
     level: int  # in the log
     text: str
     details: str = ""  # for the log alone
+
+
+def as_shown(stamped: events.Stamped) -> Event | None:
+    """As the status has it. Some events are for the log alone."""
+    kind, _, text, _ = describe(stamped.event)
+    if kind is None:
+        return None
+    text = text if kind in ("warning", "stall") else text[0].upper() + text[1:]
+    return Event(kind, stamped.step, stamped.timestamp_seconds, text)
 
 
 def describe(event: events.RunEvent) -> Prose:

@@ -1,0 +1,151 @@
+"""The output that keeps every step and event of a run in the run directory."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trainmon.core import events
+from trainmon.core.events import Stamped
+from trainmon.core.intervals import plural
+from trainmon.core.status import Status, json_number
+from trainmon.loop.outputs import HUNG_SECONDS, MAX_QUEUED
+from trainmon.loop.run import Run
+from trainmon.runtime.history.attempts import Attempt, history_folder
+from trainmon.runtime.history.backlog import TIMESTAMP, Backlog
+from trainmon.runtime.history.origin import Origin
+from trainmon.runtime.history.writer import Writer
+from trainmon.runtime.terminal import text
+from trainmon.runtime.terminal.prose import as_shown
+
+WRITE_SECONDS = 2.0
+
+_START_SECONDS = 0.25
+_PHASE_MARKS = 200  # the totals are noted each time that the process has aged by this part
+_RATES = ("samples_per_second", "tokens_per_second")
+
+
+class History:
+    """What a write fails on is kept and tried again, while later steps fill the run's backlog."""
+
+    def __init__(self, run: Run, token: str | None) -> None:
+        self._folder = history_folder()
+        self.name = f"the history in {self._folder}"
+        self.heartbeat_seconds: float | None = WRITE_SECONDS
+        self._run, self._writer = run, Writer()
+        self._origin = Origin.of_this_process(token)
+        self._git_commit: str | None = None
+        self._has_started = False
+        self._unwritten: Backlog | None = None
+        self._events: deque[dict[str, Any]] = deque(maxlen=MAX_QUEUED)
+        self._clock_offset = time.time() - run.clock()
+        self._rated_step, self._phases_noted_at = 0, 0.0
+
+    def patience_seconds(self, event: events.RunEvent) -> float:
+        if isinstance(event, events.Started):
+            return _START_SECONDS
+        return HUNG_SECONDS if isinstance(event, events.Ended) else 0.0
+
+    def write(self, happened: Sequence[Stamped], status: Status) -> None:
+        self._events += filter(None, (_record(stamped, status) for stamped in happened))
+        was_started = self._has_started
+        if not was_started:
+            # Until then the name may not be the run's own.
+            if not any(isinstance(stamped.event, events.Started) for stamped in happened):
+                return
+            self._has_started, self._git_commit = True, self._origin.git_commit()
+        try:
+            self._note_figures(status)
+            self._writer.open(self._attempt())
+            if self._unwritten:
+                self._write_values(self._unwritten)
+            self._write_values(self._take_backlog())
+            if self._events:
+                self._writer.append_events(self._events)
+                self._events.clear()
+            self._writer.write_status(status)
+            if was_started and status.phase != "ended":  # the loop waits for those two writes
+                self._writer.tidy()
+        except OSError as error:
+            warning = (
+                f"can't write {self.name} ({error}). Training goes on, and if this lasts, the "
+                "history has a gap. TRAINMON_DIR chooses another directory"
+            )
+            self._run.outputs.post([events.Warned(warning, "history")])
+
+    def close(self) -> None:
+        pass
+
+    def _attempt(self) -> Attempt:
+        run = self._run
+        with run.lock:
+            return Attempt(
+                path=self._folder / run.id,
+                name=run.name,
+                process_id=run.process_id,
+                host=run.host,
+                command=self._origin.command,
+                working_directory=self._origin.working_directory,
+                git_commit=self._git_commit,
+                started_timestamp_seconds=run.started_timestamp,
+                first_step=run.first_step,
+                parent=run.parent_process_id,
+            )
+
+    def _note_figures(self, status: Status) -> None:
+        """Those of the status that the page draws, and that no step brings."""
+        figures: dict[str, float | None] = {}
+        if status.counters.steps and status.step > self._rated_step:
+            self._rated_step = status.step
+            figures |= {name: getattr(status, name) for name in _RATES}
+        has_aged = status.elapsed_seconds > self._phases_noted_at * (1 + 1 / _PHASE_MARKS)
+        if status.counters.steps and (has_aged or status.phase == "ended"):
+            self._phases_noted_at = status.elapsed_seconds
+            figures |= {f"phase_seconds/{phase}": s for phase, s in status.phase_seconds.items()}
+        with self._run.lock:
+            for name, value in figures.items():
+                if value is not None and self._run.backlog:
+                    self._run.backlog.add(name, [status.step], [value])
+
+    def _take_backlog(self) -> Backlog:
+        run = self._run
+        with run.lock:
+            run.fold()
+            backlog, run.backlog = run.backlog or Backlog(), Backlog()
+        # The run's clock may stand still while the machine sleeps. Timestamps never run backwards.
+        if (offset := time.time() - run.clock()) > self._clock_offset + 1:
+            self._clock_offset = offset
+        if times := backlog.series.get(TIMESTAMP):
+            np.frombuffer(times.values)[:] += self._clock_offset
+        return backlog
+
+    def _write_values(self, backlog: Backlog) -> None:
+        self._unwritten = backlog
+        if backlog.series:
+            self._writer.append_values(backlog.series)
+        self._unwritten = None
+        if backlog.lost:
+            first, last = backlog.lost
+            words = f"The history lacks {plural(last - first + 1, 'step')}: the disk took no more"
+            where = {"step": first, "last_step": last, "timestamp_seconds": time.time()}
+            self._events.append({"kind": "gap", **where, "text": words})
+
+
+def _record(stamped: Stamped, status: Status) -> dict[str, Any] | None:
+    record = {"step": stamped.step, "timestamp_seconds": stamped.timestamp_seconds}
+    if isinstance(stamped.event, events.Ended):
+        ending = text.join(text.ending(status).capitalize(), status.error, separator=": ")
+        return {"kind": "end", **record, "text": ending, "stop_reason": status.stop_reason}
+    if (shown := as_shown(stamped)) is None:
+        return None
+    details: dict[str, Any] = {}
+    match stamped.event:
+        case events.Saved(checkpoint):  # one in the background is done at a later step
+            details = {"step": checkpoint.step, "path": checkpoint.path}
+        case events.Resumed(step, path) | events.KeptBest(step, path):
+            details = {"step": step, "path": path}
+        case events.Evaluated(step, _, scores):
+            details = {"step": step, "scores": {k: json_number(v) for k, v in scores.items()}}
+    return vars(shown) | {key: value for key, value in details.items() if value is not None}
