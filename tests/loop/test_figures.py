@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+import trainmon
 from trainmon.core.status import STEP_BUCKETS_SECONDS
 
 
@@ -159,9 +160,11 @@ def test_a_tensor_is_read_rarely_and_only_by_the_training_thread(recorder, train
     readers = []
 
     class Watched(torch.Tensor):
-        def item(self):
-            readers.append(threading.current_thread())
-            return super().item()
+        @classmethod
+        def __torch_function__(cls, function, *arguments, **options):
+            if function.__name__ in ("item", "tolist", "__float__"):
+                readers.append(threading.current_thread())
+            return super().__torch_function__(function, *arguments, **options)
 
     with recorder() as rec:
         for step in range(1000):
@@ -170,6 +173,7 @@ def test_a_tensor_is_read_rarely_and_only_by_the_training_thread(recorder, train
         other.start()
         other.join()
         assert rec.status().scalars == {"loss": 999}
+    assert trainmon.history("test")["loss"].tolist() == list(range(1000))
     assert 1 < len(readers) < 6
     assert set(readers) == {threading.current_thread()}
 

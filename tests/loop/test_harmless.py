@@ -217,13 +217,17 @@ with trainmon.Recorder(save=print) as rec:
 def test_only_what_is_used_is_imported():
     script = python("""
 import sys, trainmon
-heavy = lambda: print(sorted({"fastapi", "numpy", "pydantic", "torch"} & set(sys.modules)))
+libraries = {"fastapi", "numpy", "pandas", "pydantic", "torch"}
+heavy = lambda: print(sorted(libraries & set(sys.modules)))
 heavy()
-with trainmon.Recorder(serve=False) as rec:
-    rec.step(loss=1.0)
+for history in (False, True):
+    with trainmon.Recorder("run", serve=False, history=history) as rec:
+        rec.step(loss=1.0)
+    heavy()
+trainmon.history("run")
 heavy()
 """)
-    assert script.stdout == "[]\n['pydantic']\n"
+    assert script.stdout == "[]\n['pydantic']\n" + 2 * "['numpy', 'pydantic']\n"
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import torch
 
 from trainmon import Recorder
 from trainmon.loop.settings import read_settings
-from trainmon.runtime.values import MAX_WARNINGS
+from trainmon.runtime.scalars import MAX_WARNINGS
 
 
 def test_an_argument_beats_a_variable_and_a_blank_variable_is_unset(monkeypatch):
@@ -167,6 +167,8 @@ def test_a_step_inside_an_evaluation(recorder):
 class Unreadable(torch.Tensor):
     def item(self):
         raise RuntimeError("the storage is gone")
+
+    tolist = item
 
 
 class NoFloat:

@@ -12,7 +12,16 @@ from hypothesis import strategies as st
 
 from tests.runs import URL, a_status
 from tests.support import eventually
-from trainmon.core.events import Ended, Evaluated, Progress, Saved, SaveFailed, Started, Warned
+from trainmon.core.events import (
+    Ended,
+    Evaluated,
+    Progress,
+    Saved,
+    SaveFailed,
+    Stamped,
+    Started,
+    Warned,
+)
 from trainmon.core.status import Checkpoint
 from trainmon.runtime.terminal import bar, text
 from trainmon.runtime.terminal.console import Console
@@ -65,14 +74,18 @@ def console(**options):
     return closing(Console(lambda: TRAINING, **options))
 
 
+def stamped(*events):
+    return [Stamped(event, 0, 0.0) for event in events]
+
+
 def started(url=None):
     return Started("node1", url, url, None)
 
 
 def test_the_log_line_has_the_eta_with_its_interval():
     with fresh_process() as stderr, console() as out:
-        out.write([Progress()], TRAINING)
-        out.write([Progress()], a_status())
+        out.write(stamped(Progress()), TRAINING)
+        out.write(stamped(Progress()), a_status())
     assert stderr.getvalue().splitlines() == [
         "trainmon: step 250/1000 (25%), loss 2.346, 500ms/step, 12.3k tokens/s, "
         "ETA 6m 15s (5m 50s to 7m 00s)",
@@ -94,7 +107,7 @@ def test_the_log_line_has_the_eta_with_its_interval():
 )
 def test_an_event_is_one_line(event, line):
     with fresh_process() as stderr, console() as out:
-        out.write([event], TRAINING)
+        out.write(stamped(event), TRAINING)
     assert stderr.getvalue() == f"trainmon: {line}\n"
 
 
@@ -118,7 +131,7 @@ def test_users_text_stays_text():
     odd = "[red]%s\x1b[2J\n\x9b\udc80"
     status = a_status(name=odd, error=odd, scalars={odd: 1}, last_checkpoint=Checkpoint(1, odd))
     with fresh_process() as stderr, console() as out:
-        out.write([started(), Progress(), Ended()], status)
+        out.write(stamped(started(), Progress(), Ended()), status)
     assert stderr.getvalue().count(r"[red]%s\x1b[2J\n\x9b\udc80") == 5
     assert stderr.getvalue().replace("\n", "").isprintable()
 
@@ -126,8 +139,8 @@ def test_users_text_stays_text():
 def test_the_announcement_offers_curl_only_with_a_server(monkeypatch):
     monkeypatch.delenv("TRAINMON_DIR")
     with fresh_process() as stderr, console() as out:
-        out.write([started()], a_status(name="my run"))
-        out.write([started(URL)], TRAINING)
+        out.write(stamped(started()), a_status(name="my run"))
+        out.write(stamped(started(URL)), TRAINING)
     assert stderr.getvalue().splitlines() == [
         "trainmon: my run is running",
         "To save a checkpoint now:",
@@ -169,8 +182,8 @@ def test_overlapping_consoles_log_once_and_leave_nothing_behind():
     threads = threading.enumerate()
     with fresh_process(Terminal()) as stderr:
         first, second = Console(a_status), Console(a_status)
-        first.write([started()], TRAINING)
-        second.write([started()], TRAINING)
+        first.write(stamped(started()), TRAINING)
+        second.write(stamped(started()), TRAINING)
         logger.info("both")
         first.close()
         logger.info("second")
@@ -183,7 +196,7 @@ def test_overlapping_consoles_log_once_and_leave_nothing_behind():
 
 def test_other_ranks_show_only_errors():
     with fresh_process(Terminal()) as stderr, console(leader=False, progress=True) as out:
-        out.write([started(URL), SaveFailed(7, "it failed on rank 0", 5.0, None)], TRAINING)
+        out.write(stamped(started(URL), SaveFailed(7, "it failed on rank 0", 5.0, None)), TRAINING)
         logger.warning("the same on every rank")
         logger.error("only here")
     assert stderr.getvalue() == "trainmon: error: only here\n"
@@ -200,14 +213,14 @@ def test_other_ranks_show_only_errors():
 )
 def test_at_a_terminal_the_bar_takes_the_place_of_log_lines(stream, options, has_lines):
     with fresh_process(stream()) as stderr, console(**options) as out:
-        out.write([started(), Progress()], TRAINING)
+        out.write(stamped(started(), Progress()), TRAINING)
     assert ("trainmon: step 250" in stderr.getvalue()) is has_lines
 
 
 def test_log_lines_pass_above_the_bar():
     with fresh_process(Terminal()) as stderr, console() as out:
         stdout = sys.stdout
-        out.write([started()], TRAINING)
+        out.write(stamped(started()), TRAINING)
         eventually(lambda: "250/1000  ETA 6m 15s (5m 50s to 7m 00s)  loss" in stderr.getvalue())
         assert (sys.stdout, sys.stderr) == (stdout, stderr)
         for _ in range(3000):
@@ -244,13 +257,13 @@ def test_a_broken_stderr_changes_not_even_the_exit_code(fault):
     script = f"""
 import os, sys, time
 from tests.runs import a_status
-from trainmon.core.events import Ended, Progress, Started
+from trainmon.core.events import Ended, Progress, Stamped, Started
 from trainmon.runtime.terminal.console import Console
 console = Console(a_status, progress=True, lines_beside_bar=True)
-console.write([Started("node1", None, None, None)], a_status())
+console.write([Stamped(Started("node1", None, None, None), 0, 0.0)], a_status())
 {fault}
 time.sleep(0.3)
-console.write([Progress(), Ended()], a_status())
+console.write([Stamped(event, 0, 0.0) for event in (Progress(), Ended())], a_status())
 console.close()
 sys.exit(75)
 """

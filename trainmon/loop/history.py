@@ -17,6 +17,7 @@ from trainmon.runtime.history.attempts import Attempt, history_folder
 from trainmon.runtime.history.backlog import TIMESTAMP, Backlog
 from trainmon.runtime.history.origin import Origin
 from trainmon.runtime.history.writer import Writer
+from trainmon.runtime.once import Once
 from trainmon.runtime.terminal import text
 from trainmon.runtime.terminal.prose import as_shown
 
@@ -30,11 +31,13 @@ _RATES = ("samples_per_second", "tokens_per_second")
 class History:
     """What a write fails on is kept and tried again, while later steps fill the run's backlog."""
 
-    def __init__(self, run: Run, token: str | None) -> None:
+    def __init__(self, run: Run, token: str | None, warn: Once) -> None:
         self._folder = history_folder()
-        self.name = f"the history in {self._folder}"
+        self.name = (
+            f"the run directory {self._folder.parent}"  # as the publisher: one hang, one line
+        )
         self.heartbeat_seconds: float | None = WRITE_SECONDS
-        self._run, self._writer = run, Writer()
+        self._run, self._writer, self._warn = run, Writer(), warn
         self._origin = Origin.of_this_process(token)
         self._git_commit: str | None = None
         self._has_started = False
@@ -69,11 +72,10 @@ class History:
             if was_started and status.phase != "ended":  # the loop waits for those two writes
                 self._writer.tidy()
         except OSError as error:
-            warning = (
-                f"can't write {self.name} ({error}). Training goes on, and if this lasts, the "
-                "history has a gap. TRAINMON_DIR chooses another directory"
+            self._warn(
+                f"can't write the history in {self._folder} ({error}). Training goes on, and if "
+                "this lasts, the history has a gap. TRAINMON_DIR chooses another directory"
             )
-            self._run.outputs.post([events.Warned(warning, "history")])
 
     def close(self) -> None:
         pass

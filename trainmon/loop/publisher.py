@@ -13,6 +13,7 @@ from trainmon.loop.run import Run
 from trainmon.runtime import process
 from trainmon.runtime.directory.layout import RunDirectory
 from trainmon.runtime.directory.rundir import RunFolder
+from trainmon.runtime.once import Once
 
 logger = logging.getLogger("trainmon")
 
@@ -21,10 +22,10 @@ SAVE_SECONDS = 0.25  # a SIGKILL straight after a save should find that save pub
 
 
 class Publisher:
-    def __init__(self, run: Run, token: str | None) -> None:
+    def __init__(self, run: Run, token: str | None, warn: Once) -> None:
         self.name = f"the run directory {RunDirectory().path}"
         self.heartbeat_seconds: float | None = PUBLISH_SECONDS
-        self._run, self._token = run, token
+        self._run, self._token, self._warn = run, token, warn
         self._folder: RunFolder | None = None
         self._started: Started | None = None
         self._journal_read_for: Lifetime | None = None
@@ -38,7 +39,9 @@ class Publisher:
         run, events = self._run, [stamped.event for stamped in happened]
         if self._folder is None:
             job_id = run.job.id if run.job else None
-            self._folder = RunFolder.claim(run.name, job_id=job_id, process_id=run.process_id)
+            self._folder = RunFolder.claim(
+                run.name, job_id=job_id, process_id=run.process_id, warn=self._warn
+            )
             run.name = self._folder.name
         self._keep_journal(self._folder)
         self._started = next((e for e in events if isinstance(e, Started)), self._started)

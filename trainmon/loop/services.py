@@ -19,6 +19,7 @@ from trainmon.loop.watchdog import Watchdog
 from trainmon.runtime.directory.layout import TOKEN, RunDirectory
 from trainmon.runtime.distributed.peers import world_size
 from trainmon.runtime.history.backlog import Backlog
+from trainmon.runtime.once import Once
 from trainmon.runtime.terminal.console import Console
 from trainmon.runtime.ticker import Ticker
 
@@ -100,10 +101,11 @@ class Services:
     def _lead(self) -> None:
         run = self._run
         warn_of_mistaken_variables()
-        publisher = Publisher(run, self.token)
+        warn_of_disk = Once()
+        publisher = Publisher(run, self.token, warn_of_disk)
         run.outputs.open(publisher, self._status)  # which gives the run a name of its own
         if run.settings.history:
-            self._keep_history()
+            self._keep_history(warn_of_disk)
         token_path = str(RunDirectory().folder(run.name) / TOKEN)
         if run.settings.serve:
             self._serve(token_path)
@@ -111,7 +113,7 @@ class Services:
         run.outputs.emit(Started(run.host, self.url, public_url, self.token and token_path))
         self._tickers.enter_context(Ticker("mailbox", MAILBOX_SECONDS, publisher.serve_mailbox))
 
-    def _keep_history(self) -> None:
+    def _keep_history(self, warn_of_disk: Once) -> None:
         run = self._run
         try:
             # On this thread, so that no loader's worker is forked in the middle of the import.
@@ -120,7 +122,7 @@ class Services:
             run.warn(f"training without a history, as pyarrow does not load: {error}")
             return
         run.backlog = Backlog()
-        run.hurry_history = run.outputs.open(History(run, self.token), self._status)
+        run.hurry_history = run.outputs.open(History(run, self.token, warn_of_disk), self._status)
 
     def _serve(self, token_path: str) -> None:
         from trainmon.server.thread import Server

@@ -43,8 +43,10 @@ class _Batch:
         return self._read_now() if len(self.values) >= MAX_UNREAD else None
 
     def _read_now(self) -> list[float]:
-        # After the first has waited for the device, the others have nothing to wait for.
-        return [float(tensor.item()) for tensor in self.values]
+        try:
+            return [float(value) for value in self._stacked().tolist()]
+        except RuntimeError:  # a subclass that wraps other tensors may offer only item()
+            return [float(tensor.item()) for tensor in self.values]
 
     def _stacked(self) -> Any:
         return sys.modules["torch"].cat([tensor.reshape(1) for tensor in self.values])

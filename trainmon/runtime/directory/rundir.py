@@ -35,21 +35,23 @@ from trainmon.runtime.terminal.text import outcome
 class RunFolder:
     """No method raises for a directory that is full, read-only or gone: together they warn once."""
 
-    def __init__(self, directory: RunDirectory, owner: Owner) -> None:
+    def __init__(self, directory: RunDirectory, owner: Owner, warn: Once) -> None:
         self._directory, self._owner = directory, owner
         self.name = owner.name
         self.path = directory.folder(owner.name)
         self.token_path = self.path / TOKEN
         self._target_path = directory.target(self.path)
         self._mailbox = Mailbox(self.path, owner.process_id)
-        self._warn, self._closed = Once(), False
+        self._warn, self._closed = warn, False
 
     @classmethod
-    def claim(cls, name: str, *, job_id: str | None = None, process_id: str = "") -> "RunFolder":
+    def claim(
+        cls, name: str, *, job_id: str | None = None, process_id: str = "", warn: Once | None = None
+    ) -> "RunFolder":
         """Takes `name`, or the first of name-2, name-3, ... that no live run has."""
         directory, owner = RunDirectory(), Owner.this_process(name, job_id, process_id)
         for suffix in itertools.count(2):
-            folder = cls(directory, owner)
+            folder = cls(directory, owner, warn or Once())
             with folder._warning_once():
                 if not folder._holds_name():
                     owner = replace(owner, name=f"{name}-{suffix}")
@@ -165,8 +167,8 @@ class RunFolder:
         except OSError as error:
             self._warn(
                 f"can't publish this run in {self._directory.path} ({error}). Training goes on, "
-                "but the trainmon command and Prometheus may not find it. TRAINMON_DIR chooses "
-                "another directory"
+                "but the trainmon command and Prometheus may not find it, and its history may "
+                "have a gap. TRAINMON_DIR chooses another directory"
             )
 
 
