@@ -15,13 +15,11 @@ from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, Validati
 
 from trainmon.core.intervals import MAX_COUNT, OFF, Every, parse_count, parse_duration, parse_every
 from trainmon.runtime.directory.layout import custom_directory
-from trainmon.runtime.inputs import is_url, variable
+from trainmon.runtime.inputs import OFF_WORDS, ON_WORDS, is_url, read_token, variable
 
 logger = logging.getLogger("trainmon")
 
 PREFIX = "TRAINMON_"
-_OFF = ("false", "off", "no", "none", "0")
-_ON = ("true", "on", "yes", "1")
 _DEFAULT_SIGNALS = frozenset(s for s in signal.Signals if s.name in ("SIGTERM", "SIGUSR1"))
 
 # What other frameworks call our settings. The first pattern that matches wins.
@@ -39,23 +37,12 @@ _OTHER_NAMES = {
 }
 
 
-def _token(value: object) -> str | bool:
-    text = str(value)
-    if text.lower() == "null":  # what jq or a template gives for a missing secret, and no secret
-        return True
-    if text.lower() in _OFF + _ON:
-        return text.lower() in _ON
-    if not re.fullmatch(r"[!-~]{1,1000}", text):
-        raise ValueError("a token is up to 1000 ASCII characters with no spaces, or False")
-    return text
-
-
 def _signals(value: object) -> frozenset[signal.Signals]:
     text = "" if isinstance(value, signal.Signals) else str(value).lower()
     if text == "1":
         logger.warning("signals=1 is read as on, for the default signals. For SIGHUP, write SIGHUP")
-    if text in _OFF + _ON:
-        return _DEFAULT_SIGNALS if text in _ON else frozenset()
+    if text in OFF_WORDS + ON_WORDS:
+        return _DEFAULT_SIGNALS if text in ON_WORDS else frozenset()
     names = re.findall(r"""[^\s,;'"[\]]+""", value) if isinstance(value, str) else value
     return frozenset(map(_signal, names if isinstance(names, Iterable) else [names]))
 
@@ -112,7 +99,7 @@ class Settings(BaseModel, frozen=True):
     serve: bool = True
     host: str = "127.0.0.1"
     port: Annotated[Whole, Field(ge=0, le=65535), BeforeValidator(_port)] = 18666
-    token: Annotated[str | bool, PlainValidator(_token), Field(repr=False)] = True
+    token: Annotated[str | bool, PlainValidator(read_token), Field(repr=False)] = True
 
     time_limit: Annotated[float | None, PlainValidator(_time_limit)] = None
     deadline_margin: Seconds | None = None

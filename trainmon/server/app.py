@@ -40,6 +40,16 @@ def create_app(
     closing: asyncio.Event,
     past: LivePast,
 ) -> FastAPI:
+    app = bare_app()
+    app.include_router(_readers(status, requests, scrapers))
+    app.include_router(_guarded(requests, access, closing))
+    app.include_router(page_router(past.consult, access), responses=problems(422, 503))
+    app.include_router(live_router(past), responses=problems(422))
+    return app
+
+
+def bare_app() -> FastAPI:
+    """With no routes yet. It answers HEAD, and gives each error as one line."""
     app = FastAPI(
         title="trainmon",
         version=__version__,
@@ -52,10 +62,6 @@ def create_app(
     )
     _add_error_handlers(app)
     app.add_middleware(_head_as_get)
-    app.include_router(_readers(status, requests, scrapers))
-    app.include_router(_guarded(requests, access, closing))
-    app.include_router(page_router(past.consult, access), responses=problems(422, 503))
-    app.include_router(live_router(past), responses=problems(422))
     return app
 
 

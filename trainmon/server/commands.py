@@ -44,12 +44,8 @@ def add_route(
         },
     )
     async def submit(http: HttpRequest) -> Response:
-        # Read here, so that the token is checked first and `curl -d` needs no Content-Type.
+        parameters, wait = await read_inputs(http, command)
         try:
-            given = _meant(http.query_params.multi_items(), command)
-            given += _in_body(await http.body(), command)
-            wait = _read(Waiting, [pair for pair in given if pair[0] == "wait"])["wait"]
-            parameters = _read(command.parameters, [pair for pair in given if pair[0] != "wait"])
             request = requests.submit(name, parameters)
         except ValueError as error:
             raise HTTPException(422, str(error)) from None
@@ -65,7 +61,26 @@ def add_route(
                 # Quick to see a quick outcome, and cheap while many wait for a long one.
                 await asyncio.sleep(min(0.01 + waited / 10, 0.25, wait - waited))
             request = requests.get(request.id) or request
-        return StrictJson(asdict(request), {"done": 200, "failed": 500}.get(request.state, 202))
+        return answer(request)
+
+
+async def read_inputs(http: HttpRequest, command: Command) -> tuple[Mapping[str, Any], float]:
+    """The command's parameters, and the seconds to wait.
+
+    FastAPI does not read them, so that the token is checked first and `curl -d` needs no
+    Content-Type.
+    """
+    try:
+        given = _meant(http.query_params.multi_items(), command)
+        given += _in_body(await http.body(), command)
+        wait = _read(Waiting, [pair for pair in given if pair[0] == "wait"])["wait"]
+        return _read(command.parameters, [pair for pair in given if pair[0] != "wait"]), wait
+    except ValueError as error:
+        raise HTTPException(422, str(error)) from None
+
+
+def answer(request: Request) -> Response:
+    return StrictJson(asdict(request), {"done": 200, "failed": 500}.get(request.state, 202))
 
 
 def _in_body(body: bytes, command: Command) -> list[tuple[str, Any]]:

@@ -11,9 +11,12 @@ import socket
 import threading
 import time
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
+from typing import TypeVar
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from trainmon.core.requests import Requests
 from trainmon.core.status import Status
@@ -31,42 +34,34 @@ _JOIN_SECONDS = 5.0
 _LIBRARY_LOGGERS = ("asyncio", "uvicorn.access", "uvicorn.asgi", "uvicorn.error")
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
+S = TypeVar("S", bound="AppServer")
+
 _listeners: weakref.WeakSet[limits.Listener] = weakref.WeakSet()
 
 
-class Server:
-    """Serves one run, once, while entered. Entering raises OSError if it cannot.
+class AppServer(ABC):
+    """Serves one app, once, while entered. Entering raises OSError if it cannot.
 
     Its own thread opens and closes everything, because no KeyboardInterrupt lands there.
     """
 
     url: str  # works on this machine
     public_url: str  # also on others, where the server listens beyond loopback
-    port: int
+    port: int  # any free one, if the one asked for is taken
 
-    def __init__(
-        self,
-        status: Callable[[], Status],
-        requests: Requests,
-        *,
-        host: str,
-        port: int,
-        token: str | None,
-        token_hint: str = "",  # where the token is, for a 401
-    ) -> None:
-        # FastAPI's caches outlive the app, and would keep the user's model alive through `status`
-        # and `requests`. So the app gets weak references, and the strong ones last until the exit.
-        self._served: object = status, requests
-        self._status, self._requests = weakref.proxy(status), weakref.proxy(requests)
-        self._address, self._access = (host, port), Access(token, token_hint)
-        self._scrapers, self._budget, self._closing = Scrapers(), Budget(), asyncio.Event()
-        self._past = LivePast(self._status, self._closing)
+    def __init__(self, host: str, port: int, access: Access, *, paced: bool) -> None:
+        self._address, self._access, self._is_paced = (host, port), access, paced
+        self._budget, self._closing = Budget(), asyncio.Event()
+        self._headers: list[tuple[str, str]] = []  # of its own, for every answer
         self._started: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         self._loop: asyncio.AbstractEventLoop | None = None  # once it has started
         self._is_exiting = False
         self._thread = threading.Thread(target=self._run, name="trainmon-server", daemon=True)
 
-    def __enter__(self) -> "Server":
+    @abstractmethod
+    def _create_app(self) -> ASGIApp: ...
+
+    def __enter__(self: S) -> S:
         try:
             self._thread.start()
             if error := self._started.get():
@@ -78,19 +73,16 @@ class Server:
             raise
 
     def __exit__(self, *exc_info: object) -> None:
-        self._is_exiting, self._budget.applies = True, False
+        self._is_exiting, self._budget.applies = self._is_paced, False
         if self._thread.is_alive():  # not in a forked child, which shares the loop's descriptors
             with contextlib.suppress(RuntimeError):  # the loop has died meanwhile
                 if self._loop:
                     self._loop.call_soon_threadsafe(self._closing.set)
             self._thread.join(_JOIN_SECONDS)
-        self._served = None
 
-    def linger(self, max_seconds: float = MAX_LINGER_SECONDS) -> None:
-        """Waits until each Prometheus that is due within `max_seconds` has seen the run's end."""
-        deadline = time.monotonic() + min(max_seconds, MAX_LINGER_SECONDS)
-        while self._thread.is_alive() and self._scrapers.expected(time.monotonic(), deadline):
-            time.sleep(0.02)
+    @property
+    def is_serving(self) -> bool:
+        return self._thread.is_alive()
 
     def _run(self) -> None:
         if self._is_exiting:  # Ctrl-C came before this thread ran, and nobody waits for it
@@ -117,7 +109,7 @@ class Server:
             self._loop = loop = asyncio.get_running_loop()
             self._started.put(None)
             if not self._is_exiting:
-                self._budget.applies = True
+                self._budget.applies = self._is_paced
                 await self._closing.wait()
             self._budget.applies, server.should_exit = False, True
             # asyncio leaks a connection that it has accepted, but not yet set up, when it closes.
@@ -129,11 +121,8 @@ class Server:
                     connection.hang_up(socket.SHUT_RD)
                 loop.call_later(_DRAIN_SECONDS, connection.hang_up)
 
-        app = create_app(
-            self._status, self._requests, self._access, self._scrapers, self._closing, self._past
-        )
         config = _Config(
-            limits.Limiter(app, listener, self._access, self._budget),
+            limits.Limiter(self._create_app(), listener, self._access, self._budget),
             http="h11",
             ws="none",
             lifespan="on",
@@ -143,7 +132,7 @@ class Server:
             headers=[
                 ("Cache-Control", "no-store"),  # even the page: the port's next run may be newer
                 ("X-Content-Type-Options", "nosniff"),
-                ("Trainmon-Process", self._past.points.id),  # tells a page that it is another
+                *self._headers,
             ],
             date_header=False,  # only a tick would bring it up to date
             backlog=limits.MAX_CONNECTIONS,
@@ -155,6 +144,43 @@ class Server:
         )
         server = uvicorn.Server(config)
         await server.serve([listener])
+
+
+class Server(AppServer):
+    """A run's own server, which shares the GIL with training and so is paced."""
+
+    def __init__(
+        self,
+        status: Callable[[], Status],
+        requests: Requests,
+        *,
+        host: str,
+        port: int,
+        token: str | None,
+        token_hint: str = "",  # where the token is, for a 401
+    ) -> None:
+        super().__init__(host, port, Access(token, token_hint), paced=True)
+        # FastAPI's caches outlive the app, and would keep the user's model alive through `status`
+        # and `requests`. So the app gets weak references, and the strong ones last until the exit.
+        self._served: object = status, requests
+        self._status, self._requests = weakref.proxy(status), weakref.proxy(requests)
+        self._scrapers, self._past = Scrapers(), LivePast(self._status, self._closing)
+        self._headers = [("Trainmon-Process", self._past.points.id)]  # so a page sees a new one
+
+    def __exit__(self, *exc_info: object) -> None:
+        super().__exit__()
+        self._served = None
+
+    def linger(self, max_seconds: float = MAX_LINGER_SECONDS) -> None:
+        """Waits until each Prometheus that is due within `max_seconds` has seen the run's end."""
+        deadline = time.monotonic() + min(max_seconds, MAX_LINGER_SECONDS)
+        while self.is_serving and self._scrapers.expected(time.monotonic(), deadline):
+            time.sleep(0.02)
+
+    def _create_app(self) -> ASGIApp:
+        return create_app(
+            self._status, self._requests, self._access, self._scrapers, self._closing, self._past
+        )
 
 
 class _Config(uvicorn.Config):
