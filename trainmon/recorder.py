@@ -220,7 +220,7 @@ class Recorder:
             tokens = self._run.token_counts.convert(tokens)
 
         now = clock()
-        rows += now, now - timeline.step_began, samples, tokens
+        rows += now - timeline.step_began, samples, tokens
         timeline.step_began = now
         timeline.data_seconds_at_step = timeline.data_seconds
         position.batches_at_step = position.batches

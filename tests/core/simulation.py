@@ -115,7 +115,7 @@ class Rank:
                 position.stage, self.rung = "last_batch", True
             yield
             self.now += self.step_seconds
-            self.steps.unfolded += 0.0, self.step_seconds, None, None
+            self.steps.unfolded += self.step_seconds, None, None
             self.steps.fold()
             position.batches_at_step = position.batches
             position.step += 1

@@ -22,7 +22,12 @@ class Tally:
 
     def extend(self, counts: list[int | None]) -> None:
         self.window.extend(counts[-self._size :])
-        if (count := sum(filter(None, counts))) or counts[-1] == 0:
+        # Most loops give one count at every step, or none, and that is the quickest to check.
+        if counts.count(last := counts[-1]) == len(counts):
+            count = (last or 0) * len(counts)
+        else:
+            count = sum(filter(None, counts))
+        if count or last == 0:
             self.add(count)
 
     def add(self, count: int) -> None:
@@ -33,7 +38,7 @@ class Steps:
     """`step()` only adds a row to `unfolded`. `fold` digests many rows at once, which is cheap."""
 
     def __init__(self, window: int) -> None:
-        # Rows of (end, seconds, samples, tokens), laid end to end: tuples wake the collector.
+        # Rows of (seconds, samples, tokens), laid end to end: tuples would wake the collector.
         self.unfolded: list[Any] = []
         self.count = 0
         self.seconds = 0.0
@@ -46,14 +51,14 @@ class Steps:
         self._size = window
         self._buckets = [0] * len(_BOUNDS)
 
-    def fold(self) -> tuple[list[float], list[float]]:
-        """When each new step ended, and its time. The training thread may add rows meanwhile."""
+    def fold(self) -> list[float]:
+        """Returns the new step times. The training thread may add rows meanwhile."""
         rows, end = self.unfolded, len(self.unfolded)
         if not end:
-            return [], []
-        ends, durations = rows[0:end:4], rows[1:end:4]
-        self.samples.extend(rows[2:end:4])
-        self.tokens.extend(rows[3:end:4])
+            return []
+        durations = rows[0:end:3]
+        self.samples.extend(rows[1:end:3])
+        self.tokens.extend(rows[2:end:3])
         del rows[:end]
         self._window.extend(durations[-self._size :])
         slowest = max(durations)
@@ -68,7 +73,7 @@ class Steps:
             self.longest_seconds = max(self.longest_seconds or 0.0, longest)
         self.count += len(durations)
         self.seconds += sum(durations)
-        return ends, durations
+        return durations
 
     def mean_seconds(self) -> float | None:
         return sum(self._window) / len(self._window) if self._window else None

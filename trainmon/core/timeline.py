@@ -62,6 +62,10 @@ class Timeline:
     def paused_seconds(self, phase: Phase) -> float:
         return self._paused[phase]
 
+    def after_working(self, seconds: float) -> float:
+        """The time at which steps had taken this long, if no pause has ended since."""
+        return self.origin + sum(self._paused.values()) + seconds
+
     def totals(self, now: float) -> dict[Phase, float]:
         """Seconds in each phase. None of them ever falls: Prometheus would see a restart."""
         totals = dict(self._paused)

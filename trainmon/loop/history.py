@@ -1,8 +1,10 @@
 """The output that keeps every step and event of a run in the run directory."""
 
 import time
+from array import array
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,9 @@ from trainmon.core.status import Status, json_number
 from trainmon.loop.outputs import HUNG_SECONDS, MAX_QUEUED
 from trainmon.loop.run import Run
 from trainmon.runtime.history.attempts import Attempt, history_folder
-from trainmon.runtime.history.backlog import TIMESTAMP, Backlog
+from trainmon.runtime.history.backlog import STEP_SECONDS, TIMESTAMP, Backlog, Stretches
 from trainmon.runtime.history.origin import Origin
+from trainmon.runtime.history.points import Array
 from trainmon.runtime.history.writer import Writer
 from trainmon.runtime.once import Once
 from trainmon.runtime.terminal import text
@@ -33,9 +36,8 @@ class History:
 
     def __init__(self, run: Run, token: str | None, warn: Once) -> None:
         self._folder = history_folder()
-        self.name = (
-            f"the run directory {self._folder.parent}"  # as the publisher: one hang, one line
-        )
+        # Named like the publisher, so that a disk that hangs both of them is reported once.
+        self.name = f"the run directory {self._folder.parent}"
         self.heartbeat_seconds: float | None = WRITE_SECONDS
         self._run, self._writer, self._warn = run, Writer(), warn
         self._origin = Origin.of_this_process(token)
@@ -119,8 +121,9 @@ class History:
         # The run's clock may stand still while the machine sleeps. Timestamps never run backwards.
         if (offset := time.time() - run.clock()) > self._clock_offset + 1:
             self._clock_offset = offset
-        if times := backlog.series.get(TIMESTAMP):
-            np.frombuffer(times.values)[:] += self._clock_offset
+        if steps := backlog.series.get(STEP_SECONDS):
+            ends = _ends(backlog, steps) + self._clock_offset
+            backlog.series[TIMESTAMP] = replace(steps, values=array("d", ends.tobytes()))
         return backlog
 
     def _write_values(self, backlog: Backlog) -> None:
@@ -133,6 +136,14 @@ class History:
             words = f"The history lacks {plural(last - first + 1, 'step')}: the disk took no more"
             where = {"step": first, "last_step": last, "timestamp_seconds": time.time()}
             self._events.append({"kind": "gap", **where, "text": words})
+
+
+def _ends(backlog: Backlog, steps: Stretches) -> Array:
+    """The clock at the end of each step, which `step()` has no time to note."""
+    counts, worked = np.array(backlog.step_counts), np.cumsum(steps.values)
+    worked_before = np.append(0.0, worked)[counts.cumsum() - counts]
+    ends: Array = worked + np.repeat(np.array(backlog.beginnings) - worked_before, counts)
+    return ends
 
 
 def _record(stamped: Stamped, status: Status) -> dict[str, Any] | None:

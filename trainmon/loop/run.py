@@ -28,7 +28,7 @@ from trainmon.loop.outputs import Outputs
 from trainmon.loop.settings import Settings
 from trainmon.runtime import process
 from trainmon.runtime.distributed.peers import Peers
-from trainmon.runtime.history.backlog import SCALARS, STEP_SECONDS, TIMESTAMP, Backlog
+from trainmon.runtime.history.backlog import SCALARS, Backlog
 from trainmon.runtime.scalars import Scalars
 from trainmon.runtime.signals import Signals
 from trainmon.runtime.slurm import SlurmJob
@@ -158,14 +158,12 @@ class Run:
     def fold(self) -> None:
         """Digests the steps that the fast path has only noted."""
         with self.lock:
-            first = self.first_step + self.steps.count + 1
-            ends, durations = self.steps.fold()
-            if durations:
+            first, worked = self.first_step + self.steps.count + 1, self.steps.seconds
+            if durations := self.steps.fold():
                 self.timeline.undecided = False
                 self.forecast.add_steps(durations)
-            if durations and self.backlog:
-                self.backlog.add(TIMESTAMP, range(first, first + len(ends)), ends)
-                self.backlog.add(STEP_SECONDS, range(first, first + len(ends)), durations)
+                if self.backlog:
+                    self.backlog.add_steps(first, self.timeline.after_working(worked), durations)
             for name, steps, values in self.scalars.fold():
                 if self.backlog:
                     self.backlog.add(SCALARS + name, steps, values)

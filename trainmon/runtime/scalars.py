@@ -74,13 +74,13 @@ class Scalars:
 
     def put(self, name: str, value: Any, step: int) -> None:
         """For `step()`, which gives a name once a step."""
-        if value is None or (name not in self._noted and not self._has_room_for(name)):
+        noted = self.open.get(name)
+        if value is None or (noted is None and not self._has_room_for(name)):
             return
         try:
             number = number_or_tensor(value)
-            is_float = type(number) is float
-            if is_float and name in self.open:
-                self.open[name] += step, number
+            if (is_float := type(number) is float) and noted is not None:
+                noted += step, number
                 return
             # A CUDA graph's next replay overwrites its outputs, and a user may reuse a tensor.
             number = number if is_float else number.clone()
@@ -96,8 +96,7 @@ class Scalars:
 
     def record(self, name: str, value: Any, step: int) -> None:
         """Like `put`, but a step may get the name again, and then the later value stands."""
-        if name in self._noted or len(self._noted) < MAX_SCALARS:
-            self._may_repeat.add(name)
+        self._may_repeat.add(name)  # first, as another thread may fold at any moment
         self.put(name, value, step)
         if name not in self._noted:
             self._may_repeat.discard(name)
@@ -154,6 +153,8 @@ class Scalars:
             self._on_tensor()
 
     def _has_room_for(self, name: str) -> bool:
+        if name in self._noted:
+            return True
         has_room = len(self._noted) < MAX_SCALARS and len(name) <= MAX_NAME_CHARACTERS
         if not has_room:
             self._warn(

@@ -58,8 +58,7 @@ def _count(number: float) -> int:
 def number_or_tensor(value: Any) -> Any:
     """A float, or else a one-element tensor that may be slow to read, cut from its graph."""
     # A subclass on the CPU may still wait, as the result of a collective does.
-    is_plain_tensor = type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
-    if is_plain_tensor and value.is_cpu:
+    if type(value) is getattr(sys.modules.get("torch"), "Tensor", None) and value.is_cpu:
         try:
             return float(value.item())
         except RuntimeError:

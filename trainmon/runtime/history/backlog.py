@@ -33,8 +33,19 @@ class Backlog:
     """Once it is full, it remembers only which steps it had to turn away."""
 
     series: dict[str, Stretches] = field(default_factory=dict)
+    # For each call of add_steps: how many steps came, and the clock at which they began.
+    step_counts: "array[int]" = field(default_factory=lambda: array("q"))
+    beginnings: "array[float]" = field(default_factory=lambda: array("d"))
     size_bytes: int = 0
     lost: tuple[int, int] | None = None  # the first and the last step
+
+    def add_steps(self, first_step: int, began: float, seconds: Sequence[float]) -> None:
+        """Steps with no pause between them. The writer works out when each of them ended."""
+        if self.size_bytes < MAX_BACKLOG_BYTES:
+            self.step_counts.append(len(seconds))
+            self.beginnings.append(began)
+        self.add(STEP_SECONDS, range(first_step, first_step + len(seconds)), seconds)
+        self.size_bytes += 16
 
     def add(self, name: str, steps: Sequence[int], values: Sequence[float]) -> None:
         """The steps rise strictly."""
