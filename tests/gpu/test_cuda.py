@@ -9,7 +9,7 @@ import torch
 
 from tests.demo_support import latest, status, steps_in
 from tests.support import eventually, free_port
-from trainmon import Recorder
+from trainmon import Recorder, history
 
 
 def keep_the_device_busy():
@@ -40,6 +40,7 @@ def test_a_step_never_waits_for_the_device(clock):
         torch.cuda.set_sync_debug_mode("default")
         assert not done.query()
         assert (rec.status().scalars, rec.status().tokens) == ({"loss": 19}, 7 * 70)
+    assert history(rec.status().run_id)["loss"].tolist() == [1] * 50 + list(range(20))
 
 
 def test_a_loss_reaches_other_threads_while_training_goes_on(clock):

@@ -11,8 +11,10 @@ import threading
 import weakref
 from functools import partial
 
+import numpy as np
 import pytest
 
+import trainmon
 from tests.integrations.support import (
     is_killed,
     kill,
@@ -460,6 +462,24 @@ def test_the_score_of_the_frameworks_own_evaluation_is_published(
     score, status = job.scores[1 if every == 4 else 0], job.statuses[10]
     assert status.scalars[framework.SCORE] == pytest.approx(score)
     assert f"{framework.SCORE} {score:.4g}" in caplog.text
+
+
+@pytest.mark.parametrize(("every", "steps"), [(4, [4, 8, 12, 16, 20]), ("epoch", [10, 20])])
+def test_the_history_has_each_loss_and_a_score_at_its_step_alone(framework, tmp_path, every, steps):
+    args = {"evaluation": 2, "own_evaluations": every, "epochs": 2}
+    first = framework.job(tmp_path, {}, **args)
+    first.at[13] = terminate
+    first.train()
+    second = framework.job(tmp_path, {}, **args)
+    history = trainmon.history(second.train(**framework.FROM_THE_LATEST).run_id)
+
+    assert history["step"].tolist() == list(range(1, 21))
+    assert np.isfinite(history["loss"]).all()
+    scored = np.isfinite(history[framework.SCORE])
+    assert history["step"][scored].tolist() == steps
+    assert history[framework.SCORE][scored][[0, -1]] == pytest.approx(
+        [first.scores[0], second.scores[-1]]
+    )
 
 
 def test_a_finished_trial_keeps_its_model_no_longer_than_the_framework_does(framework, tmp_path):

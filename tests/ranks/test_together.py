@@ -2,7 +2,9 @@
 
 import pytest
 
+import trainmon
 from tests.ranks.launch import logs, ranks, results
+from trainmon.runtime.history.attempts import find_history
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("two ranks")]
 
@@ -38,6 +40,13 @@ def agreed(played, scenario):
     for field in ("step", "stop_reason", "run_id", "name"):
         assert first["status"][field] == second["status"][field]
     return first
+
+
+def test_only_rank_0_keeps_a_history(played, monkeypatch):
+    monkeypatch.setenv("TRAINMON_DIR", str(played / "runs"))
+    status = agreed(played, "straddling_clocks")["status"]
+    assert len(find_history(status["run_id"]).family) == 1
+    assert trainmon.history(status["run_id"])["step"].tolist() == list(range(1, status["step"] + 1))
 
 
 def test_clocks_that_straddle_the_interval(played):

@@ -44,12 +44,13 @@ class History:
         self._git_commit: str | None = None
         self._has_started = False
         self._unwritten: Backlog | None = None
-        self._events: deque[dict[str, Any]] = deque(maxlen=MAX_QUEUED)
+        earlier = map(vars, run.outputs.recent.copy())  # such as a resume before the `with`
+        self._events: deque[dict[str, Any]] = deque(earlier, maxlen=MAX_QUEUED)
         self._clock_offset = time.time() - run.clock()
         self._rated_step, self._phases_noted_at = 0, 0.0
 
     def patience_seconds(self, event: events.RunEvent) -> float:
-        if isinstance(event, events.Started):
+        if isinstance(event, events.Started | events.Resumed):
             return _START_SECONDS
         return HUNG_SECONDS if isinstance(event, events.Ended) else 0.0
 

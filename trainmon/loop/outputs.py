@@ -72,7 +72,16 @@ class Outputs:
     def wait(self) -> None:
         for queue in self._queues[::-1]:
             if queue.hangs():
-                self.post([Warned(f"{queue.name} hangs, and training goes on", queue.name)])
+                self._report_hang(queue)
+
+    def look_for_hangs(self) -> None:
+        """For the watchdog, as no event may come for hours. It waits for nothing."""
+        for queue in self._queues.copy():
+            if queue.is_still_stuck():
+                self._report_hang(queue)
+
+    def _report_hang(self, queue: "_Queue") -> None:
+        self.post([Warned(f"{queue.name} hangs, and training goes on", queue.name)])
 
 
 class _Queue:
@@ -82,7 +91,7 @@ class _Queue:
         self.name, self._output = output.name, output
         self._turn = threading.Condition()
         self._events: deque[Stamped] = deque(maxlen=MAX_QUEUED)
-        self._is_closing = False
+        self._is_closing = self._seems_stuck = False
         self._sent, self._written = 1, 0
         self._patience_seconds = HUNG_SECONDS
         self._busy_since: float | None = None
@@ -121,6 +130,11 @@ class _Queue:
         if is_written and self._is_closing:
             self._thread.join()
         return not is_written and self._busy_seconds() > HUNG_SECONDS * 0.9
+
+    def is_still_stuck(self) -> bool:
+        """At two looks in a row, because a long call that holds the GIL also stops a write."""
+        seemed_so, self._seems_stuck = self._seems_stuck, self._busy_seconds() > HUNG_SECONDS
+        return seemed_so and self._seems_stuck
 
     def _wake(self, patience_seconds: float) -> None:
         self._sent += 1

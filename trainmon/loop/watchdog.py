@@ -26,6 +26,7 @@ class Watchdog:
         self._reported: Stall | None = None
 
     def look(self) -> None:
+        self._run.outputs.look_for_hangs()
         run = self._run
         if not run.steps_here and run.position.batches - run.position.batches_at_step > 1024:
             run.warn(f"many batches and no step yet: {CALL_STEP}", "no step")

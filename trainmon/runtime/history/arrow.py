@@ -21,7 +21,8 @@ def _schema(columns: Sequence[str]) -> Any:
     return pa.schema([("series", pa.string()), *lists])
 
 
-_STRETCHES = _schema(["first_steps", "lengths", "values"])
+# The lengths come last: none is 0, so they show where a power cut has left zeros for the end.
+_STRETCHES = _schema(["values", "first_steps", "lengths"])
 _BUCKETS = _schema(Buckets._fields[1:])
 
 LOG_HEADER: bytes = _STRETCHES.serialize().to_pybytes()
@@ -78,8 +79,8 @@ def encode_points(points: Points, names: Names) -> memoryview:
     firsts = np.flatnonzero(starts)
     steps, lengths = points.step[firsts], np.diff(firsts, append=len(starts))
     stretches = slices(points.series[firsts]).values()
-    columns = [[column[place] for place in stretches] for column in (steps, lengths)]
-    columns.append([points.value[place] for place in places.values()])
+    columns = [[points.value[place] for place in places.values()]]
+    columns += [[column[place] for place in stretches] for column in (steps, lengths)]
     return _compressed(_batch(_STRETCHES, _named(places, names), columns))
 
 
@@ -91,8 +92,9 @@ def encode_buckets(buckets: Buckets, names: Names) -> memoryview:
 
 def decode_stretches(streams: Sequence[bytes], names: Names) -> Packed:
     """The streams come oldest first."""
-    series, (first_steps, lengths, values) = _decode(streams, _STRETCHES, names)
-    if len(first_steps) != len(lengths) or (lengths < 0).any() or lengths.sum() != len(values):
+    series, (values, first_steps, lengths) = _decode(streams, _STRETCHES, names)
+    is_aligned = len(series) == len(first_steps) == len(lengths)
+    if not is_aligned or (lengths < 1).any() or lengths.sum() != len(values):
         return decode_stretches([], names)  # damaged, though it is sound Arrow
     return Packed(series, first_steps, lengths, values)
 
@@ -137,7 +139,7 @@ def _compressed(batch: Any) -> memoryview:
 
 
 def _decode(streams: Sequence[bytes], schema: Any, names: Names) -> tuple[Array, list[Array]]:
-    """The columns' lists laid end to end, and the series of each item of the first column."""
+    """The columns' lists laid end to end, and the series of each item of the last column."""
     batches = [batch for stream in streams for batch in _whole_batches(stream, schema)]
     table = pa.Table.from_batches(batches, schema).combine_chunks()
     if not table.num_rows:
@@ -147,12 +149,21 @@ def _decode(streams: Sequence[bytes], schema: Any, names: Names) -> tuple[Array,
         return np.empty(0, np.int32), [np.empty(0, kind) for kind in kinds]
     texts, *lists = (column.chunk(0) for column in table.columns)
     numbers = np.array([names.number(name) for name in texts.to_pylist()], np.int32)
-    sizes = np.diff(np.from_dlpack(lists[0].offsets))
+    sizes = np.diff(np.from_dlpack(lists[-1].offsets))
     return numbers.repeat(sizes), [np.from_dlpack(column.values) for column in lists]
 
 
 def _whole_batches(stream: bytes, schema: Any) -> list[Any]:
     """Up to the first that a kill, a full disk or a power cut has torn."""
+    batches = _valid_batches(stream, schema)
+    if batches and schema is _STRETCHES:
+        lengths = np.from_dlpack(batches[-1]["lengths"].values)
+        if lengths.min(initial=1) < 1 or lengths.sum() != len(batches[-1]["values"].values):
+            batches.pop()
+    return batches
+
+
+def _valid_batches(stream: bytes, schema: Any) -> list[Any]:
     options = pa.ipc.IpcReadOptions(use_threads=False)
     batches: list[Any] = []
     with suppress(OSError, pa.ArrowException):

@@ -23,8 +23,8 @@ def append_events(path: Path, events: Iterable[Mapping[str, Any]]) -> int:
 def read_events(path: Path) -> list[dict[str, Any]]:
     """Passes over a line that a kill or a full disk has torn."""
     events = []
-    with suppress(OSError, UnicodeError):
-        for line in files.read(path).splitlines():
+    with suppress(OSError):
+        for line in files.read_bytes(path).splitlines():
             with suppress(AttributeError, RecursionError, ValueError):
                 event = json.loads(line)
                 if all(isinstance(event.get(key), kind) for key, kind in _REQUIRED.items()):
