@@ -3,6 +3,7 @@ import asyncio
 import httpx
 import pytest
 
+from tests.browser import browser, page, phone  # noqa: F401
 from tests.server.fake_run import FakeRun
 from trainmon.server import pacing
 

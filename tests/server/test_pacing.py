@@ -1,12 +1,13 @@
 import asyncio
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from tests.server.fake_run import SIGNED, connect, raw_request, read_to_end
 from tests.support import FakeClock
-from trainmon.server import limits, pacing
+from trainmon.server import limits, pacing, reader
 from trainmon.server.pacing import SAVINGS_SECONDS, SHARE, Budget, PacedSelector, SharedRender
 
 
@@ -99,3 +100,21 @@ def test_a_real_server_rests_for_requests_and_for_nonsense(run, clock, cpu, monk
             assert read_to_end(connect(server, data)).startswith(b"HTTP/1.1")
         allowance = SAVINGS_SECONDS + pacing.OVERDRAFT_SECONDS
         assert cpu.now == pytest.approx(clock.now * SHARE + allowance)
+
+
+def test_reads_of_the_history_get_their_share_however_long_each_takes(clock, monkeypatch):
+    """Each read costs 0.4 s of CPU time, and the clock moves only while the reader rests."""
+
+    async def sleep(seconds):
+        clock.advance(seconds)
+
+    async def read_ten_times():
+        paced = reader.Reader()
+        return [await paced.read(clock) for _ in range(10)]
+
+    monkeypatch.setattr(reader, "time", SimpleNamespace(thread_time=lambda: 0.4, monotonic=clock))
+    monkeypatch.setattr(reader, "Budget", partial(Budget, clock))
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    times = asyncio.run(read_ten_times())
+    assert times[:3] == [0, 0, 0]
+    assert times[-1] == pytest.approx((9 * 0.4 - reader.SAVINGS_SECONDS) / SHARE)

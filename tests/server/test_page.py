@@ -2,58 +2,39 @@
 
 import contextlib
 import math
+import signal
+import subprocess
+import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import trainmon
-from tests.support import eventually, free_port, program
+from tests.server.pages import card, click, open_live, serving
+from tests.support import eventually, free_port
 from trainmon.core.requests import Requests
-from trainmon.core.status import Checkpoint, Status
-from trainmon.server import live as page_module
-from trainmon.server.thread import Server
+from trainmon.core.status import Checkpoint, Event
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
 
-CHROMIUM_FLAGS = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-]
 MARKUP = "<img src=x onerror=alert(1)>"
+OVERDUE = {"save_interval_seconds": 600.0, "unsaved_seconds": 1300.0}
+PLANNED = {"step": 50, "total_steps": 100, "eta_seconds": 600.0}
+ENDLESS_RUN = """
+import time, trainmon
+with trainmon.Recorder("run", total_steps=10**9) as rec:
+    print(rec.url, flush=True)
+    while True:
+        time.sleep(0.01)
+        rec.step(loss=1.0)
+"""
 HIDE_TAB = """hidden => {
     Object.defineProperty(document, "hidden", {value: hidden, configurable: true});
     document.dispatchEvent(new Event("visibilitychange"));
 }"""
-
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=CHROMIUM_FLAGS)
-
-
-@pytest.fixture
-def page(browser, monkeypatch):
-    """Fails the test on an uncaught error, or on anything that the page's policy blocked."""
-    monkeypatch.setattr(page_module, "READING_SECONDS", 0.05)
-    errors, messages = [], []
-    with browser.new_context() as context:
-        page = context.new_page()
-        page.set_default_timeout(60_000)
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("console", lambda message: messages.append(message.text))
-        yield page
-    assert errors == []
-    assert [text for text in messages if not text.startswith("Failed to load resource")] == []
 
 
 @pytest.fixture
@@ -64,16 +45,6 @@ def save(tmp_path):
         return path
 
     return write
-
-
-@contextlib.contextmanager
-def serving(port=0, requests=None, **fields):
-    """The real server on a status of the test's choosing. It goes without a word, as in a crash."""
-    known = {"name": "run", "run_id": "1", "host": "node", "timestamp_seconds": 0.0}
-    status = Status(**{**known, "phase": "compute", **fields})
-    address = {"host": "127.0.0.1", "port": port}
-    with Server(lambda: status, requests or Requests(), **address, token=None) as server:
-        yield server
 
 
 @contextlib.contextmanager
@@ -105,16 +76,6 @@ def proxy(prefix, target):
             yield f"http://127.0.0.1:{server.server_port}{prefix}", strays
         finally:
             server.shutdown()
-
-
-def open_live(page, url):
-    """Returns once the page is waiting for the run's end, which is the last thing it sets up."""
-    with page.expect_request("**/ending/*"):
-        page.goto(url)
-
-
-def click(page, label):
-    page.get_by_role("button", name=label, exact=True).click()
 
 
 def train_until(rec, condition):
@@ -162,16 +123,20 @@ def test_a_failed_save_says_why(page):
         disk_full = False  # for the last save
 
 
-def test_without_a_token_it_shows_the_run_and_asks_until_the_token_is_right(page):
+def test_without_a_token_it_shows_the_run_and_asks_until_the_token_is_right(page, run_dir):
     with trainmon.Recorder("run", evaluate=lambda step: {"accuracy": 0.75}) as rec:
         open_live(page, rec.url)
         click(page, "Evaluate")
-        for complaint, token in [("missing", "a guess"), ("wrong", f" {rec.token} ")]:
-            expect(page.get_by_role("dialog")).to_contain_text(f"token is {complaint}")
+        dialog = page.get_by_role("dialog")
+        expect(dialog).to_contain_text(f"You can find it in {run_dir}/runs/run/token on")
+        expect(dialog).to_contain_text("trainmon open")
+        expect(dialog).not_to_contain_text("Bearer")
+        for was_wrong, token in [(False, "a guess"), (True, f" {rec.token} ")]:
+            expect(dialog.get_by_text("not accepted")).to_be_visible(visible=was_wrong)
             page.get_by_label("Token", exact=True).fill(token)
             page.keyboard.press("Enter")
         train_until_page_says(rec, page, "Evaluated at step")
-        expect(page.locator("article", has_text="accuracy").locator("strong")).to_have_text("0.75")
+        expect(card(page, "accuracy").locator("strong")).to_have_text("0.75")
         assert rec.status().counters.evaluations == 1
 
 
@@ -203,30 +168,11 @@ def test_names_like_markup_stay_text(page):
         rec.record(**dict.fromkeys(reversed(names), 1.0))
         open_live(page, rec.url)
         expect(page.get_by_role("heading", level=1)).to_have_text(MARKUP)
-        assert set(page.locator("[data-kind=scalar] h2").all_inner_texts()) == set(names)
+        expect(page.locator("[data-kind=scalar] h2")).to_have_text(["loss", *names[:0:-1]])
         assert page.title() == f"{MARKUP} · trainmon"
         click(page, "Stop…")
         expect(page.get_by_role("dialog")).to_contain_text(MARKUP)
         assert page.locator("img").count() == 0
-
-
-def test_a_chart_remembers_a_spike_and_a_nan(page):
-    with trainmon.Recorder("run") as rec:
-        open_live(page, rec.url)
-        for loss in (2.0, 900.0, math.nan, 1.0):
-            rec.step(loss=loss)
-            eventually(lambda: last_point(rec.url)["step"] == rec.status().step)
-        expect(page.get_by_role("img", name="loss by step: from 1 to 900")).to_be_visible()
-        chart = page.locator("article", has_text="loss")
-        expect(chart).to_contain_text("not finite at step 3")
-        click(page, "Log scale for loss")
-        expect(chart.locator(".y")).to_have_text(["1", "10", "100", "1,000"])
-        chart.locator(".canvas").hover(position={"x": 1, "y": 1})
-        expect(chart.locator(".readout > *")).to_have_text(["2", "step 1"])
-
-
-def last_point(url):
-    return httpx.get(f"{url}/history", timeout=60).json()["points"][-1]
 
 
 @pytest.mark.parametrize("slash", ["", "/"])
@@ -240,6 +186,7 @@ def test_it_works_under_a_path_prefix(page, save, slash):
         train_until_page_says(rec, page, "Saved")
         assert page.url == f"{url}/"
         expect(page.locator("header")).to_have_css("display", "flex")
+        expect(card(page, "loss").locator(".line")).to_be_attached()
     assert strays == []
 
 
@@ -250,7 +197,7 @@ def test_a_hidden_tab_stops_polling_and_still_learns_how_the_run_ended(page):
         page.clock.pause_at(60)
         open_live(page, rec.url)
         page.evaluate(HIDE_TAB, True)
-        page.on("request", lambda request: "/history" in request.url and polls.append(request))
+        page.on("request", lambda request: "/status" in request.url and polls.append(request))
         page.clock.run_for(10_000)
         rec.step(loss=0.5)
         raise MemoryError("out of memory")
@@ -258,6 +205,8 @@ def test_a_hidden_tab_stops_polling_and_still_learns_how_the_run_ended(page):
     expect(page.get_by_role("alert")).to_contain_text("failed at step 1")
     expect(page.get_by_role("alert")).to_contain_text("out of memory")
     expect(page.get_by_role("button", name="Checkpoint")).to_be_disabled()
+    expect(page.get_by_role("img", name="loss by step: from 0.5 to 0.5")).to_be_visible()
+    expect(page.locator("#events li").first).to_contain_text("out of memory")
     assert polls == []
 
 
@@ -317,7 +266,9 @@ def test_the_top_row_fits_a_phone_and_says_when_it_ends_and_what_is_at_risk(page
         ({"phase": "startup"}, "Starting"),
         ({"stalled": True}, "Stalled"),
         ({"scalars": {"loss": math.nan}}, "Not finite"),
-        ({"save_interval_seconds": 600.0, "unsaved_seconds": 1300.0}, "Checkpoint overdue"),
+        ({"scalars": {"loss": 1.0, "best_val": math.inf}}, "Training"),
+        ({"scalars": {"best_loss": math.inf}, **OVERDUE}, "Checkpoint overdue"),
+        ({"phase": "ended", "stop_reason": "requested"}, "Stopped"),
         ({"phase": "ended", "stop_reason": "completed"}, "Completed"),
     ],
 )
@@ -328,24 +279,105 @@ def test_the_badge_gives_the_verdict(page, fields, label):
         page.close()
 
 
-def test_only_a_few_may_wait_for_the_end_and_only_of_their_own_process(monkeypatch):
-    monkeypatch.setattr(page_module, "MAX_ENDING_WAITS", 1)
-    with ThreadPoolExecutor() as pool, trainmon.Recorder("run") as rec:
-        assert httpx.get(f"{rec.url}/ending/another", timeout=60).status_code == 404
-        own = httpx.get(f"{rec.url}/history", timeout=60).json()["history_id"]
-        url = f"{rec.url}/ending/{own}"
-        answers = as_completed([pool.submit(httpx.get, url, timeout=60) for _ in range(2)])
-        assert next(answers).result().status_code == 429
+def test_stop_on_a_run_that_cannot_save_says_first_what_will_be_lost(page, clock):
+    with trainmon.Recorder("run", clock=clock) as rec:
+        for _ in range(12):
+            clock.advance(10)
+            rec.step()
+        open_live(page, f"{rec.url}/#token={rec.token}")
+        click(page, "Stop…")
+        expect(page.get_by_role("dialog")).to_contain_text("has no save function")
+        expect(page.get_by_role("dialog")).to_contain_text("stopping loses the 12 steps (")
+        click(page, "Stop anyway")
+        train_until(rec, lambda: rec.due.stop)
+    lost = f"No checkpoint has its last {rec.status().step} steps."
+    expect(page.get_by_role("alert")).to_contain_text(lost)
+    expect(page.locator("#health")).to_have_attribute("data-tone", "warn")
+    expect(page.locator("#outcomes [data-tone=good]")).to_have_count(0)
+
+
+def test_a_run_can_save_if_it_has_a_function_or_its_loop_has_saved(save):
+    with trainmon.Recorder(save=save, serve=False) as rec:
+        assert rec.status().can_save is True
+    with trainmon.Recorder(serve=False) as rec:
         rec.step()
-    final = next(answers).result().json()
-    assert (final["status"]["phase"], final["history"]["points"][-1]["step"]) == ("ended", 1)
+        assert rec.status().can_save is False
+        with rec.saving():
+            pass
+        assert rec.status().can_save is True
 
 
-def test_the_charts_go_on_after_a_fault_and_warn_once(monkeypatch, caplog):
-    monkeypatch.setattr(page_module, "READING_SECONDS", 0.01)
-    good = Status(name="run", run_id="1", host="node", timestamp_seconds=0.0, phase="data")
-    readings = iter([None, None])
-    address = {"host": "127.0.0.1", "port": 0}
-    with Server(lambda: next(readings, good), Requests(), **address, token=None) as server:
-        eventually(lambda: httpx.get(f"{server.url}/history", timeout=60).json()["points"])
-    assert caplog.text.count("charts have a gap") == 1
+def expect_no_finish_time(page, badge, why):
+    expect(page.locator("#health")).to_contain_text(badge)
+    expect(figure(page, "Finishes in").locator(".value")).to_have_text("\N{EN DASH}")
+    expect(figure(page, "Finishes in")).to_contain_text(why)
+
+
+@pytest.mark.parametrize(
+    ("fields", "badge", "why"),
+    [
+        ({"stop_reason": "signal", "phase": "save"}, "Last save", "the last save is under way"),
+        ({"stop_reason": "signal", "save_in_flight": True}, "Last save", "the last save"),
+        ({"stop_reason": "requested"}, "Stopping", "the run is stopping"),
+        ({"stalled": True}, "Stalled", "stalled"),
+    ],
+)
+def test_a_run_that_will_not_get_there_promises_no_finish_time(page, fields, badge, why):
+    with serving(**PLANNED, **fields) as server:
+        page.goto(server.url)
+        expect_no_finish_time(page, badge, why)
+        page.close()
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_killed_or_frozen_process_promises_no_finish_time(page, fate):
+    with subprocess.Popen([sys.executable, "-c", ENDLESS_RUN], stdout=subprocess.PIPE) as process:
+        try:
+            open_live(page, process.stdout.readline().decode())
+            expect(figure(page, "Finishes in")).to_contain_text("around")
+            process.send_signal(fate)
+            expect_no_finish_time(page, "be reached", "no word since")
+        finally:
+            process.kill()
+
+
+def test_under_the_ui_the_state_says_what_the_status_cannot(page):
+    state = {"state": "silent"}
+
+    def add_state(route):
+        answer = route.fetch()
+        route.fulfill(response=answer, json=answer.json() | state)
+
+    with serving(**PLANNED, unsaved_steps=20) as server:
+        page.route("**/status", add_state)
+        page.goto(server.url)
+        expect_no_finish_time(page, "Silent", "no word since")
+        expect(page.get_by_role("link", name="All runs")).to_be_visible()
+        state["state"] = "killed"
+        expect(page.locator("#health")).to_have_text("Killed")
+        expect(page.get_by_role("alert")).to_contain_text("No checkpoint has its last 20 steps")
+        expect(figure(page, "Finishes in")).to_have_count(0)
+        expect(page.get_by_role("button", name="Stop…")).to_be_disabled()
+        page.unroute_all(behavior="ignoreErrors")
+        page.close()
+
+
+def test_the_command_and_the_directory_show_only_with_the_token(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "orig_argv", ["python", "train.py", "--note", MARKUP])
+    with trainmon.Recorder("run") as rec:
+        open_live(page, rec.url)
+        expect(page.locator("#origin dt").first).to_have_text("Host")
+        page.goto(f"{rec.url}/#token={rec.token}")
+        command = f"python train.py --note '{MARKUP}'"
+        expect(page.locator("#origin dd")).to_contain_text([command, str(tmp_path)])
+
+
+def test_earlier_events_are_a_click_away(page):
+    events = tuple(Event("save", n, 1.0 + n, f"Saved step {n}") for n in range(150))
+    with serving(events=events) as server:
+        page.goto(server.url)
+        expect(page.locator("#events .text").last).to_have_text("Saved step 50")
+        click(page, "Show earlier events (50)")
+        expect(page.locator("#events .text").last).to_have_text("Saved step 0")
+        page.close()

@@ -1,8 +1,8 @@
 // The buttons: ask, send, follow the request to its end, and say what came of it.
 
-import { keepToken, OtherRunError, readRequest, send } from "./api.js";
+import { get, keepToken, OtherRunError, send } from "./api.js";
 import { byId, fill, html } from "./dom.js";
-import { count } from "./format.js";
+import { count, number, plural, wholeDuration } from "./format.js";
 
 const FOLLOW_MS = 1000;
 const ACTIONS = {
@@ -12,7 +12,7 @@ const ACTIONS = {
 };
 
 /** Calls `onSettled` after each action, whatever came of it. */
-export function connectButtons(onSettled) {
+export function connectButtons(currentStatus, onSettled) {
   for (const action of Object.keys(ACTIONS)) {
     const button = byId(action);
     const outcome = byId("outcomes").appendChild(html("p", { class: "notice" }));
@@ -21,11 +21,12 @@ export function connectButtons(onSettled) {
       fill(outcome, text);
     };
     button.onclick = async () => {
-      if (button.ariaDisabled || (action === "stop" && !(await confirmStop()))) return;
+      const status = currentStatus();
+      if (button.ariaDisabled || (action === "stop" && !(await confirmStop(status)))) return;
       for (const old of byId("outcomes").querySelectorAll(":not([data-tone=busy])")) fill(old);
       button.ariaDisabled = true; // unlike `disabled`, this keeps the keyboard's focus
       say("busy", `Waiting for the ${ACTIONS[action].noun}, which starts at the end of a step…`);
-      say(...(await perform(action).catch((error) => lost(action, error))));
+      say(...(await perform(action, status).catch((error) => lost(action, error))));
       button.ariaDisabled = null;
       onSettled();
     };
@@ -33,20 +34,24 @@ export function connectButtons(onSettled) {
 }
 
 /** Resolves to a tone and a sentence. */
-async function perform(action) {
+async function perform(action, status) {
   const { noun, done } = ACTIONS[action];
-  let { code, body } = await send(action);
+  let { code, body } = await send(action, status);
   while (code === 401) {
     if (!(await askForToken(body.detail))) return ["idle", `The ${noun} needs the token.`];
-    ({ code, body } = await send(action));
+    ({ code, body } = await send(action, status));
   }
   if (!body.id) return ["bad", `The ${noun} was refused: ${body.detail}`];
   while (body.state === "pending" || body.state === "running") {
     await new Promise((resolve) => setTimeout(resolve, FOLLOW_MS));
-    body = await readRequest(body.id);
+    body = await get(`requests/${body.id}`);
   }
   if (body.state === "failed") return ["bad", `The ${noun} failed: ${body.error}`];
-  return ["good", `${done} at step ${count(body.step)}${body.path ? `: ${body.path}` : "."}`];
+  const what = `${done} at step ${count(body.step)}`;
+  if (action === "stop" && status.can_save === false && !body.path) return ["warn", `${what}.`];
+  const scores = Object.entries(body.scores ?? {}).map(([name, v]) => `${name} ${number(v)}`);
+  const result = body.path ?? scores.join(", ");
+  return ["good", result ? `${what}: ${result}` : `${what}.`];
 }
 
 function lost(action, error) {
@@ -56,15 +61,30 @@ function lost(action, error) {
     : ["warn", `The run did not answer, so it is not known whether the ${noun} happened.`];
 }
 
-function confirmStop() {
-  const name = html("strong", {}, byId("name").textContent);
-  fill(byId("stop-text"), name, " will finish its step, save if it is set up to, and end.");
+function confirmStop(status) {
+  const saves = status.can_save !== false; // a run of an older version does not say
+  const name = html("strong", {}, status.name);
+  const outlook = saves ? " will finish its step, save and end." : whatIsLost(status);
+  fill(byId("stop-text"), name, outlook);
+  fill(byId("stop-confirm"), saves ? "Save and stop" : "Stop anyway");
   return ask(byId("stop-dialog"));
 }
 
-async function askForToken(whereItIs) {
+function whatIsLost({ unsaved_steps: steps, unsaved_seconds: seconds, last_checkpoint: last }) {
+  const work = `${plural(steps, "step")} (${wholeDuration(seconds)} of work)`;
+  const since = last ? `since the checkpoint at step ${count(last.step)}` : "so far";
+  return (
+    " has no save function, and has not saved since it started. " +
+    `Unless its loop saves when asked, stopping loses the ${work} ${since}.`
+  );
+}
+
+/** `refusal` is the server's text for programs, which may say where the token is. */
+async function askForToken(refusal) {
   const input = byId("token");
-  fill(byId("token-text"), whereItIs);
+  const [, place] = refusal.match(/with the token from (.+)/) ?? [];
+  byId("token-wrong").hidden = !refusal.includes("token is wrong");
+  fill(byId("token-place"), place && ` You can find it in ${place}.`);
   const agreed = await ask(byId("token-dialog"));
   if (agreed) keepToken(input.value.trim());
   input.value = "";

@@ -2,11 +2,27 @@
 
 const TIMEOUT_SECONDS = 10;
 const WAIT_SECONDS = 30; // under the minute after which proxies tend to hang up
-const TOKEN_KEY = `trainmon-token ${location.pathname}`;
+const PROCESS = "Trainmon-Process";
+// Where `trainmon ui` has a run's page. All its pages share one token.
+const RUN_IN_UI = /runs\/[^/]+\/$/;
+const TOKEN_KEY = `trainmon-token ${location.pathname.replace(RUN_IN_UI, "")}`;
 
 export class OtherRunError extends Error {}
 
-let known = { history_id: null, readings_per_point: 1, points: [] };
+/** An answer that is no success. `detail` is the server's reason, unless a proxy answered. */
+export class HttpError extends Error {
+  constructor(code, detail) {
+    super(detail ?? `HTTP ${code}`);
+    Object.assign(this, { code, detail });
+  }
+}
+
+let process = null; // a run's own server names itself in each answer, and `trainmon ui` does not
+
+/** A run's own server may have such a path too, behind a proxy. */
+export const isServedByUi = () => RUN_IN_UI.test(location.pathname) && !process;
+
+export const token = () => sessionStorage.getItem(TOKEN_KEY);
 
 export const keepToken = (token) => sessionStorage.setItem(TOKEN_KEY, token);
 
@@ -19,47 +35,40 @@ export function takeTokenFromAddress() {
   return true;
 }
 
-export async function readRun() {
-  const start = Math.max(known.points.length - 1, 0); // the last point is still growing
-  const news = await readHistory(start);
-  if (start && news.readings_per_point !== known.readings_per_point) known = await readHistory(0);
-  else known = { ...news, points: [...known.points.slice(0, start), ...news.points] };
-  return { points: known.points, status: await get("status") };
+export async function get(path, { timeoutSeconds = TIMEOUT_SECONDS, isSigned = false } = {}) {
+  const signal = AbortSignal.timeout(timeoutSeconds * 1000);
+  const headers = isSigned ? signature() : {};
+  const response = await fetch(path, { cache: "no-store", headers, signal });
+  if (!response.ok) {
+    const { detail } = await response.json().catch(() => ({}));
+    throw new HttpError(response.status, detail);
+  }
+  process ??= response.headers.get(PROCESS);
+  if (response.headers.get(PROCESS) !== process) throw new OtherRunError();
+  return response.json();
 }
 
 /** Resolves to the run's final figures when it ends, or to null if the wait is cut short. */
 export async function readEnding() {
+  if (!process) return null;
   let response;
-  do response = await fetch(`ending/${known.history_id}`);
+  do response = await fetch(`ending/${process}`);
   while (response.status === 204);
-  if (!response.ok) return null;
-  const { status, history } = await response.json();
-  return { status, points: history.points };
+  return response.ok ? response.json() : null;
 }
 
-/** Resolves to the HTTP status and a body that is either a request or `{detail}`. */
-export async function send(action) {
-  await readHistory(known.points.length); // throws, unless this is still our process
-  const token = sessionStorage.getItem(TOKEN_KEY);
+/**
+ * Sends a command to the process whose status the person saw.
+ * Resolves to the HTTP status and a body that is either a request or `{detail}`.
+ */
+export async function send(action, status) {
+  await get("status"); // throws, unless this is still our process
   const response = await fetch(`${action}?wait=${WAIT_SECONDS}`, {
     method: "POST",
-    headers: token ? { Authorization: `Bearer ${token}` } : {},
+    headers: { ...signature(), ...(status.process_id && { [PROCESS]: status.process_id }) },
     signal: AbortSignal.timeout((WAIT_SECONDS + TIMEOUT_SECONDS) * 1000),
   });
   return { code: response.status, body: await response.json() };
 }
 
-export const readRequest = (id) => get(`requests/${id}`);
-
-async function readHistory(start) {
-  const excerpt = await get(`history?start=${start}`);
-  if (known.history_id && excerpt.history_id !== known.history_id) throw new OtherRunError();
-  return excerpt;
-}
-
-async function get(path) {
-  const signal = AbortSignal.timeout(TIMEOUT_SECONDS * 1000);
-  const response = await fetch(path, { cache: "no-store", signal });
-  if (!response.ok) throw new Error(`HTTP ${response.status}`);
-  return response.json();
-}
+const signature = () => (token() ? { Authorization: `Bearer ${token()}` } : {});

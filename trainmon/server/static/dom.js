@@ -9,7 +9,11 @@ export const svg = (tag, ...rest) =>
 
 function build(element, { style, ...attributes } = {}, ...children) {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  Object.assign(element.style, style); // the page's policy forbids the style attribute
+  // One by one, because the page's policy forbids the style attribute.
+  for (const [name, value] of Object.entries(style ?? {})) {
+    if (name.startsWith("--")) element.style.setProperty(name, value);
+    else element.style[name] = value;
+  }
   element.append(...children.filter(Boolean));
   return element;
 }
@@ -24,4 +28,13 @@ export function fill(parent, ...children) {
     else if (!old.isEqualNode(node)) old.replaceWith(node);
   });
   for (const old of present) old.remove();
+}
+
+/** Makes these very elements the children. Those that are in place stay, and so keep the focus. */
+export function arrange(parent, children) {
+  for (const old of [...parent.children]) if (!children.includes(old)) old.remove();
+  children.forEach((child, index) => {
+    const present = parent.children[index] ?? null;
+    if (present !== child) parent.insertBefore(child, present);
+  });
 }

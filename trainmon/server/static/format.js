@@ -1,15 +1,20 @@
 // Numbers for people. An unknown figure, null, stays unknown: it comes back as null.
 
-const ifKnown = (format) => (value) => (value == null ? null : format(value));
+const ifKnown = (format) => (value, extra) => (value == null ? null : format(value, extra));
 const digits = (value, count) => Number(value.toPrecision(count));
 const padded = (value) => String(value).padStart(2, "0");
 
-export const compact = new Intl.NumberFormat("en", {
-  notation: "compact",
-  maximumSignificantDigits: 4,
-}).format;
+// Making a formatter takes far longer than using one.
+const formatters = new Map();
+function significant(value, count, notation = "standard") {
+  const key = `${count} ${notation}`;
+  if (!formatters.has(key)) {
+    formatters.set(key, new Intl.NumberFormat("en", { notation, maximumSignificantDigits: count }));
+  }
+  return formatters.get(key).format(value);
+}
 
-export const count = ifKnown((value) => value.toLocaleString("en"));
+export const count = ifKnown((value) => significant(value, 21));
 
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
@@ -18,17 +23,18 @@ export const percent = ifKnown((ratio) => `${Math.floor(ratio * 1000 + 1e-9) / 1
 
 export const bytes = ifKnown((value) => `${digits(value / 2 ** 30, 3)} GiB`);
 
-export const number = ifKnown((value) => {
+/** `extra` asks for so many more digits than usual, here and in `duration`. */
+export const number = ifKnown((value, extra = 0) => {
   if (typeof value === "string") return value; // NaN and the infinities
   const size = Math.abs(value);
-  if (size && (size < 1e-3 || size >= 1e15)) return digits(value, 3).toExponential();
-  return size >= 1e5 ? compact(value) : value.toLocaleString("en", { maximumSignificantDigits: 4 });
+  if (size && (size < 1e-3 || size >= 1e15)) return digits(value, 3 + extra).toExponential();
+  return significant(value, 4 + extra, size >= 1e5 ? "compact" : "standard");
 });
 
-export const duration = ifKnown((seconds) => {
+export const duration = ifKnown((seconds, extra = 0) => {
   if (seconds < 1e-6) return "0s";
-  if (seconds < 0.9995) return `${digits(seconds * 1000, 3)}ms`;
-  if (seconds < 59.95) return `${digits(seconds, 3)}s`;
+  if (seconds < 0.9995) return `${digits(seconds * 1000, 3 + extra)}ms`;
+  if (seconds < 59.95 || extra) return `${digits(seconds, 3 + extra)}s`;
   const whole = Math.round(seconds);
   const [days, hours, minutes] = [86400, 3600, 60].map((unit) => Math.floor(whole / unit));
   if (days) return `${days}d ${padded(hours % 24)}h`;
@@ -37,6 +43,32 @@ export const duration = ifKnown((seconds) => {
 });
 
 export const wholeDuration = ifKnown((seconds) => duration(Math.round(seconds)));
+
+/** Down to the second, but without the units that are zero: "2h", "2h 30m", "2h 0.5s". */
+export function elapsed(seconds, decimals = 3) {
+  const exact = Number(seconds.toFixed(decimals));
+  const parts = [
+    [Math.floor(exact / 86400), "d"],
+    [Math.floor(exact / 3600) % 24, "h"],
+    [Math.floor(exact / 60) % 60, "m"],
+    [Number((exact % 60).toFixed(decimals)), "s"],
+  ].filter(([amount]) => amount);
+  return parts.map((part) => part.join("")).join(" ") || "0s";
+}
+
+/** Short labels such as 1.25M where those are exact, and else every digit. */
+export function stepLabels(steps) {
+  const areShort = steps.every((step) => digits(step, 3) === step);
+  return steps.map((step) => (areShort ? significant(step, 3, "compact") : count(step)));
+}
+
+/** Adds digits until no two labels are the same. */
+export function distinctLabels(values, format) {
+  for (let extra = 0; ; extra++) {
+    const labels = values.map((value) => format(value, extra));
+    if (new Set(labels).size === labels.length || extra === 12) return labels;
+  }
+}
 
 /** A Unix time in the reader's zone, with the date unless it is today. */
 export function clock(timestampSeconds, { seconds = false } = {}) {

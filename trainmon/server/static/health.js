@@ -1,6 +1,7 @@
 // The verdict at the top of the page: a tone, a word or two, and a notice where one is needed.
 
-import { clock, count, wholeDuration } from "./format.js";
+import { clock, count, plural, wholeDuration } from "./format.js";
+import { isTrainingLoss } from "./series.js";
 
 const ENDINGS = {
   completed: ["good", "Completed", "The run completed"],
@@ -16,11 +17,23 @@ const ACTIVITIES = { startup: "Starting", evaluate: "Evaluating", save: "Saving"
 const verdict = (tone, label, notice = "") => ({ tone, label, notice });
 const moment = (timestampSeconds) => clock(timestampSeconds, { seconds: true });
 
+/** Live, ended, killed or silent. Only `trainmon ui` can tell the last two. */
+export const stateOf = ({ state, phase }) => state ?? (phase === "ended" ? "ended" : "live");
+
+export const isOver = (state) => state === "ended" || state === "killed";
+
 export function health(status) {
-  if (status.phase === "ended") {
-    const [tone, label, what] = ENDINGS[status.stop_reason] ?? ["idle", "Ended", "The run ended"];
-    const why = status.error ? `: ${status.error}` : ". These are its final figures.";
-    return verdict(tone, label, `${what} at step ${count(status.step)}${why}`);
+  const [state, lastWord] = [stateOf(status), moment(status.timestamp_seconds)];
+  if (state === "ended") return ending(status);
+  if (state === "killed") {
+    const notice = `The run’s process is gone. It was last seen at ${lastWord}, at step`;
+    return verdict("bad", "Killed", `${notice} ${count(status.step)}. ${loss(status)}`);
+  }
+  if (state === "silent") {
+    const notice =
+      `Nothing has come from the run since ${lastWord}. ` +
+      "Its process may be frozen or gone, or cut off from the run directory.";
+    return verdict("warn", "Silent", notice);
   }
   if (status.stalled) {
     const last = status.last_progress_timestamp_seconds;
@@ -29,8 +42,11 @@ export function health(status) {
       "The command “trainmon stacks” shows where the run is stuck.";
     return verdict("bad", "Stalled", notice);
   }
+  if (isInLastSave(status)) return verdict("idle", "Last save");
   if (status.stop_reason) return verdict("idle", "Stopping");
-  const [name, value] = Object.entries(status.scalars).find(([, v]) => typeof v === "string") ?? [];
+  // Other scalars may be infinite by design, such as a best score before the first evaluation.
+  const isBroken = ([name, value]) => isTrainingLoss(name) && typeof value === "string";
+  const [name, value] = Object.entries(status.scalars).find(isBroken) ?? [];
   if (value) return verdict("bad", "Not finite", `${name} is ${value}.`);
   if (checkpointOverdue(status)) {
     const every = wholeDuration(status.save_interval_seconds);
@@ -39,12 +55,32 @@ export function health(status) {
   return verdict("good", ACTIVITIES[status.phase] ?? "Training");
 }
 
+function ending(status) {
+  const [tone, label, what] = ENDINGS[status.stop_reason] ?? ["idle", "Ended", "The run ended"];
+  const where = `${what} at step ${count(status.step)}`;
+  if (status.error) return verdict(tone, label, `${where}: ${status.error}`);
+  if (status.stop_reason === "completed" || !status.unsaved_steps) {
+    return verdict(tone, label, `${where}. These are its final figures.`);
+  }
+  return verdict(tone === "idle" ? "warn" : tone, label, `${where}. ${loss(status)}`);
+}
+
+const loss = ({ unsaved_steps: steps }) =>
+  steps ? `No checkpoint has its last ${plural(steps, "step")}.` : "";
+
+export const isInLastSave = ({ stop_reason, phase, save_in_flight }) =>
+  Boolean(stop_reason) && (phase === "save" || save_in_flight);
+
 export function checkpointOverdue({ save_interval_seconds: interval, unsaved_seconds: unsaved }) {
   return interval !== null && unsaved > 2 * interval + 60;
 }
 
-/** `status` is the last one seen, if any was. */
-export function unreachable(status) {
+/** `status` is the last one seen, if any was. The error may have the server's reason. */
+export function unreachable(status, { code, detail } = {}) {
+  if (detail) {
+    const label = code === 404 ? "No such run" : "Can’t be read";
+    return verdict("warn", label, `${detail[0].toUpperCase()}${detail.slice(1)}.`);
+  }
   const since = status ? ` since ${moment(status.timestamp_seconds)}` : "";
   const notice =
     `No answer${since}. The run may have ended or crashed, or the connection to it may be down. ` +

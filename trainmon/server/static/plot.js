@@ -2,27 +2,36 @@
 
 import { html, svg } from "./dom.js";
 
-/** `x` and `y` are scales with a `format`. */
+/** `x` and `y` are scales with `labels`, one for each tick. */
 export function plot({ x, y, description }, ...shapes) {
   const grid = y.ticks.map((tick) => `M0,${y.place(tick)}H100`).join("");
   const labels = (axis, name, side) =>
-    axis.ticks.map((tick) =>
-      html("span", { class: name, style: { [side]: `${axis.place(tick)}%` } }, axis.format(tick)),
+    axis.ticks.map((tick, i) =>
+      html("span", { class: name, style: { [side]: `${axis.place(tick)}%` } }, axis.labels[i]),
     );
   return html(
     "div",
     { class: "plot", role: "img", "aria-label": description },
-    svg(
-      "svg",
-      { viewBox: "0 0 100 100", preserveAspectRatio: "none" },
-      svg("g", { transform: "translate(0 100) scale(1 -1)" }, path("grid", grid), ...shapes),
-    ),
+    layer(path("grid", grid), ...shapes),
     ...labels(x, "x", "left"),
     ...labels(y, "y", "bottom"),
   );
 }
 
-export const path = (name, d) => svg("path", { class: name, d });
+export const layer = (...shapes) =>
+  svg(
+    "svg",
+    { viewBox: "0 0 100 100", preserveAspectRatio: "none" },
+    svg("g", { transform: "translate(0 100) scale(1 -1)" }, ...shapes),
+  );
+
+/** Null if there is nothing to draw. */
+export const path = (name, d) => (d ? svg("path", { class: name, d }) : null);
+
+export const dots = (points) => points.map((point) => line([point])).join("");
+
+export const uprights = (places, height = 100) =>
+  places.map((place) => `M${place.toFixed(2)},0V${height}`).join("");
 
 // The empty stroke at the end shows a lone point as a dot.
 export const line = (points) => `M${points.map(pair).join("L")}h0`;

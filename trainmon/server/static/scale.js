@@ -13,9 +13,11 @@ export function linearScale(low, high, { count = 5, finest = 0 } = {}) {
   return scale(low, high, stride);
 }
 
-export function timeScale(low, high) {
-  const stride = TIME_STRIDES.find((seconds) => seconds >= (high - low) / 5);
-  return scale(low, high, stride ?? Math.ceil((high - low) / 5 / 86400) * 86400);
+export function timeScale(low, high, count = 5) {
+  const rough = (high - low) / count;
+  if (rough < 1) return linearScale(low, high, { count, finest: 1e-6 });
+  const stride = TIME_STRIDES.find((seconds) => seconds >= rough);
+  return scale(low, high, stride ?? Math.ceil(rough / 86400) * 86400);
 }
 
 /** Leaves room around the values, and keeps a constant or all but constant line flat. */
@@ -28,7 +30,7 @@ export function logScale(low, high) {
   const [bottom, top] = [Math.log10(low) - 0.05, Math.log10(high) + 0.05];
   const exponents = linearScale(bottom, top, { finest: top - bottom > 2 ? 1 : 0 });
   return {
-    place: (value) => exponents.place(Math.log10(value)),
+    place: (value) => Math.max(exponents.place(Math.log10(value)), 0), // zero lies on the floor
     ticks: exponents.ticks.map((exponent) => Number((10 ** exponent).toPrecision(2))),
   };
 }

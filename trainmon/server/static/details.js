@@ -1,0 +1,47 @@
+// The small print: settings and totals, and where and how the run was started.
+
+import { byId, fill, html } from "./dom.js";
+import { bytes, duration, number } from "./format.js";
+
+export function showDetails({ status, events }, origin) {
+  const { schedule, ranks } = status;
+  const slowest = ranks?.slowest;
+  fill(
+    byId("details"),
+    ...rows({
+      "Save every": schedule.save_every,
+      "Evaluate every": schedule.eval_every,
+      Samples: number(status.samples),
+      Tokens: number(status.tokens),
+      "Host memory": bytes(status.host_memory_bytes),
+      "Device memory": bytes(status.device_allocated_bytes),
+      "Slowest rank":
+        slowest && `${slowest.rank} on ${slowest.host}, ${duration(slowest.lag_seconds)} behind`,
+      "Last checkpoint": lastCheckpoint(status, events),
+    }),
+  );
+  fill(
+    byId("origin"),
+    ...rows({
+      Command: origin.command?.map(quoted).join(" "),
+      Directory: origin.working_directory,
+      Host: origin.host,
+      Commit: origin.git_commit,
+    }),
+  );
+}
+
+/** After a resume the status may know only the checkpoint's step. Its event has the path. */
+function lastCheckpoint({ last_checkpoint: last, checkpoint }, events) {
+  const wrote = ({ step, path }) => step === last?.step && path;
+  return last?.path ?? checkpoint?.path ?? events.findLast(wrote)?.path;
+}
+
+/** As a shell needs it, so that the command can be pasted. */
+const quoted = (word) =>
+  /^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`;
+
+const rows = (values) =>
+  Object.entries(values)
+    .filter(([, value]) => value)
+    .map(([label, value]) => html("div", {}, html("dt", {}, label), html("dd", {}, value)));

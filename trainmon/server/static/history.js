@@ -1,0 +1,143 @@
+// One run's curves and events, kept up to date with as little reading as will do.
+
+import { get } from "./api.js";
+import { Curves } from "./curves.js";
+
+const POINTS = 500;
+const EVERYTHING = { first: 0, last: Infinity };
+const TIMEOUT_SECONDS = 60; // the server paces its reads
+
+export class History {
+  /** The whole run, and in more detail the part that is zoomed into. */
+  curves = new Curves();
+  /** The run's latest status, if the owner has it. It knows of values and events first. */
+  status = null;
+  /** Set by the owner once the run is over: after one more update, only zooming fetches. */
+  isFinal = false;
+  /** The zoomed part could not be fetched, so it is as coarse as the whole. */
+  lacksDetail = false;
+
+  #base;
+  #whole = new Curves();
+  #detail = null; // {first, last, curves}, and the `whole` that it was fetched with
+  #events = [];
+  #eventsReadAt = null;
+  #hasFinal = false;
+  #isClosed = false;
+
+  /** `base` is the URL of the run's page. `label` and `color` tell it from others on a chart. */
+  constructor(base = "", { label = "", color = "" } = {}) {
+    this.#base = base;
+    Object.assign(this, { label, color });
+  }
+
+  get whole() {
+    return this.#whole;
+  }
+
+  /** Oldest first. */
+  get events() {
+    return [...this.#events, ...this.#unstoredEvents()];
+  }
+
+  async update() {
+    const isFinal = this.isFinal;
+    if (this.#isClosed || (isFinal && this.#hasFinal)) return;
+    const known = { ...EVERYTHING, curves: this.#whole, whole: this.#whole };
+    const isNew = isFinal || this.#whole.lastStep === null;
+    const whole = await (isNew ? this.#fetch(EVERYTHING) : this.#follow(known));
+    const events = await this.#followEvents(whole, isFinal);
+    if (this.#isClosed) return;
+    [this.#whole, this.#events, this.#hasFinal] = [whole, events, isFinal];
+    this.#join();
+  }
+
+  /** Gets the detail of the steps `{first, last}`, or of none. Tells whether there is more now. */
+  async focus(range) {
+    const isNeeded = range && this.#whole.width > 1;
+    const serves = isNeeded && this.#detailServes(range);
+    const isCurrent = serves && this.#detailIsCurrent(range);
+    let curves = null;
+    if (!isNeeded) this.#detail = null;
+    else if (!isCurrent && !this.#isClosed) {
+      const { first, last } = serves ? this.#detail : range;
+      const whole = this.#whole;
+      curves = await (serves ? this.#follow(this.#detail) : this.#fetch(range)).catch(() => null);
+      if (curves) this.#detail = { first, last, curves, whole };
+    }
+    this.lacksDetail = Boolean(isNeeded && !isCurrent && !curves);
+    this.#join();
+    return Boolean(curves);
+  }
+
+  /** Takes the last words of a run whose server is about to go. */
+  close(past) {
+    this.#isClosed = true;
+    if (!past) return;
+    [this.#whole, this.#events] = [Curves.parse(past.curves), past.events];
+    this.#join();
+  }
+
+  #join() {
+    if (this.#detail?.curves.revision !== this.#whole.revision) this.#detail = null;
+    const { first, last, curves } = this.#detail ?? {};
+    this.curves = curves ? this.#whole.with(curves, first, last) : this.#whole;
+  }
+
+  /** Whether the detail at hand spans this range, and is fine enough for it. */
+  #detailServes(range) {
+    if (!this.#detail) return false;
+    const { first, last, curves } = this.#detail;
+    const buckets = (this.#lastStepOf(range) - range.first) / curves.width;
+    const isFine = curves.width === 1 || buckets >= POINTS / 2 - 2;
+    return first <= range.first && last >= range.last && isFine;
+  }
+
+  #detailIsCurrent(range) {
+    const { curves, whole } = this.#detail;
+    if (this.#isClosed) return curves.lastStep >= this.#lastStepOf(range);
+    return whole === this.#whole || whole.unsettledStep > range.last;
+  }
+
+  #lastStepOf(range) {
+    return Math.min(range.last, this.#whole.lastStep);
+  }
+
+  /** Adds the tail to what is known, unless that is out of date or has grown too long. */
+  async #follow({ first, last, curves, whole }) {
+    const { width, revision } = curves;
+    const bucket = (step) => Math.floor(step / width);
+    const start = Math.max(bucket(whole.unsettledStep) * width, first);
+    const tail = await this.#fetch({ first: start, last, width });
+    const buckets = bucket(Math.min(tail.lastStep, last)) - bucket(Math.max(tail.firstStep, first));
+    if (tail.revision === revision && buckets < POINTS) return curves.with(tail, start, last);
+    return this.#fetch({ first, last });
+  }
+
+  async #fetch({ first, last, width = 0 }) {
+    const query = { first, ...(last < Infinity && { last }), width, points: POINTS };
+    return Curves.parse(await this.#get(`curves?${new URLSearchParams(query)}`));
+  }
+
+  /** The status tells when there are new events. Without one, new steps may mean so. */
+  async #followEvents(whole, isFinal) {
+    const isAnew = isFinal || whole.revision !== this.#whole.revision;
+    const mark = this.status ? whole.gaps.length : whole.lastStep;
+    if (!isAnew && mark === this.#eventsReadAt && !this.#unstoredEvents().length) {
+      return this.#events;
+    }
+    const known = isAnew ? [] : this.#events;
+    const later = await this.#get(`events?after=${known.at(-1)?.timestamp_seconds ?? 0}`);
+    this.#eventsReadAt = mark;
+    return [...known, ...later];
+  }
+
+  #unstoredEvents() {
+    const storedUntil = this.#events.at(-1)?.timestamp_seconds ?? -Infinity;
+    return (this.status?.events ?? []).filter((event) => event.timestamp_seconds > storedUntil);
+  }
+
+  #get(path) {
+    return get(this.#base + path, { timeoutSeconds: TIMEOUT_SECONDS });
+  }
+}
