@@ -37,6 +37,7 @@ class Training(threading.Thread):
     def __init__(self, name, **settings):
         super().__init__(daemon=True)
         self.saved, self.evaluated, self.fault = [], [], None
+        self.scores = None
         self.may_step, self.is_held = threading.Event(), False
         self.may_step.set()
         self.recorder = Recorder(name, save=self.save, evaluate=self.evaluate, **settings)
@@ -72,6 +73,7 @@ class Training(threading.Thread):
         if self.fault:
             raise self.fault
         self.evaluated.append(step)
+        return self.scores
 
 
 @pytest.fixture
@@ -109,6 +111,16 @@ def test_checkpoint_evaluate_schedule_and_stop(trainmon, run):
     run.join()
     assert stopped.out.startswith(f"stopped at step {run.saved[1]}")
     assert trainmon("status").out.startswith("gpt  stopped\n")
+
+
+def test_an_evaluation_gives_its_scores(trainmon, run):
+    assert json.loads(trainmon("evaluate", "--json").out)["scores"] is None
+    run.scores = {"eval_loss": 1.23456789, "odd\n": float("nan")}
+    shown = trainmon("evaluate").out
+    assert shown == f"evaluated at step {run.evaluated[-1]}: eval_loss 1.235, odd\\n nan\n"
+    request = json.loads(trainmon("evaluate", "--json").out, parse_constant=pytest.fail)
+    assert request["scores"] == {"eval_loss": 1.23456789, "odd\n": "NaN"}
+    assert run.recorder.status().events[-1].text.endswith(": eval_loss 1.235, odd\\n nan")
 
 
 def test_stop_without_saving(trainmon, run):

@@ -102,6 +102,11 @@ def test_the_log_line_has_the_eta_with_its_interval():
             "error: the save of step 7 failed, trying again in 5s: OSError: full",
         ),
         (Evaluated(7, 3.0, {"score": 0.5}), "evaluated step 7 in 3s: score 0.5"),
+        (
+            Evaluated(7, 3.0, dict.fromkeys("abcdefghi\n", 1.0)),
+            "evaluated step 7 in 3s: a 1, b 1, c 1, d 1, e 1, f 1, g 1, h 1, 2 more scores: "
+            "i 1, \\n 1",
+        ),
         (Warned("look out"), "warning: look out"),
     ],
 )
@@ -109,6 +114,11 @@ def test_an_event_is_one_line(event, line):
     with fresh_process() as stderr, console() as out:
         out.write(stamped(event), TRAINING)
     assert stderr.getvalue() == f"trainmon: {line}\n"
+
+
+def test_a_run_that_was_stopped_on_request_is_not_called_done():
+    status = a_status(phase="ended", stop_reason="requested", step=12, total_steps=48)
+    assert text.summary(status).splitlines()[0].endswith("at step 12/48 after 0s: stopped")
 
 
 def test_the_summary_says_why_it_ended_and_where_the_time_went():

@@ -67,7 +67,12 @@ def test_anyone_can_read_the_target_and_only_the_owner_the_token(tmp_path, monke
 
 @pytest.mark.parametrize(
     ("reason", "outcome", "code"),
-    [("completed", "done", 0), ("signal", "run me again", 75), ("error", "failed", 1)],
+    [
+        ("completed", "done", 0),
+        ("requested", "done", 0),
+        ("signal", "run me again", 75),
+        ("error", "failed", 1),
+    ],
 )
 def test_the_end_leaves_a_summary_and_no_token(run_dir, reason, outcome, code):
     folder = start()

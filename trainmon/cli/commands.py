@@ -25,7 +25,7 @@ from trainmon.runs.find import find_run
 from trainmon.runs.found import FoundRun
 from trainmon.runs.observation import Observation
 from trainmon.runtime.directory.layout import RunDirectory
-from trainmon.runtime.terminal.text import join, printable
+from trainmon.runtime.terminal.text import join, printable, scalars
 from trainmon.version import __version__
 
 WATCH_SECONDS = 1.0
@@ -204,7 +204,8 @@ def _report(request: Request, done: str, has_waited: bool, as_json: bool) -> Non
         raise CommandError(f"timed out: {request.action} is still {request.state}, not withdrawn")
     if not as_json:
         at_step = "" if request.step is None else f" at step {request.step}"
-        outcome = join(done + at_step, request.path, separator=": ")
+        scores = join(*scalars(request.scores or {}))
+        outcome = join(done + at_step, request.path, scores, separator=": ")
         print(f"{request.action} requested" if request.is_open else printable(outcome))
 
 

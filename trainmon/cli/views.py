@@ -113,7 +113,7 @@ def _facts(seen: Observation) -> dict[str, str | None]:
         "error": status.error,
         "ETA": text.eta(status) if is_live else None,
         "deadline": _deadline(status) if is_live else None,
-        "scalars": text.join(*text.scalars(status)),
+        "scalars": text.join(*text.scalars(status.scalars)),
         "speed": text.join(text.pace(status), *text.rates(status), mfu),
         "checkpoint": text.join(text.last_checkpoint(status), saved and f"saved {saved}"),
         "schedule": "; ".join(f"{action} {when}" for action, when in schedule.items()),

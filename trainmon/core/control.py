@@ -493,7 +493,8 @@ class Control:
             error = "cut short, to save in time"
         if not isinstance(outcome, str):
             self._events.append(outcome)
-        self._requests.finish(evaluation.requests, error=error)
+        scores = outcome.scores if isinstance(outcome, events.Evaluated) else {}
+        self._requests.finish(evaluation.requests, error=error, scores=scores)
 
     def begin_save(self, now: float) -> None:
         """Due or not. No other may be under way."""

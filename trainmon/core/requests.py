@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field
 
 from trainmon.core.commands import COMMANDS
+from trainmon.core.status import json_number
 
 Stage = Literal["pending", "running", "done", "failed"]
 
@@ -34,6 +35,7 @@ class Request:
     step: int | None = None
     path: str | None = None
     error: str | None = None
+    scores: Mapping[str, float | Literal["NaN", "Infinity", "-Infinity"]] | None = None
 
     @property
     def is_open(self) -> bool:
@@ -112,14 +114,26 @@ class Requests:
         started = [wanted for id_ in ids if (wanted := self._running.get(id_))]
         return {key: value for wanted in started for key, value in wanted.parameters.items()}
 
-    def finish(self, ids: list[str], *, path: str | None = None, error: str | None = None) -> None:
-        state: Stage = "failed" if error else "done"
+    def finish(
+        self,
+        ids: list[str],
+        *,
+        path: str | None = None,
+        error: str | None = None,
+        scores: Mapping[str, float] = {},
+    ) -> None:
+        outcome: dict[str, Any] = {
+            "state": "failed" if error else "done",
+            "path": path,
+            "error": error,
+            "scores": {name: json_number(value) for name, value in scores.items()} or None,
+        }
         with self._lock:
             for id_ in ids:
                 self._pending.pop(id_, None)
                 self._running.pop(id_, None)
                 if request := self._open.pop(id_, None):
-                    self._finished[id_] = replace(request, state=state, path=path, error=error)
+                    self._finished[id_] = replace(request, **outcome)
             while len(self._finished) > MAX_REMEMBERED:
                 del self._finished[next(iter(self._finished))]
 

@@ -83,7 +83,7 @@ def _announce(name: str, url: str | None, token_path: str | None) -> None:
 
 
 def _details(status: Status) -> list[str]:
-    eta, scalars = text.eta(status), text.scalars(status)
+    eta, scalars = text.eta(status), text.scalars(status.scalars)
     details = [
         text.steps(status),
         "STALLED" if status.stalled else text.ACTIVITIES.get(status.phase),

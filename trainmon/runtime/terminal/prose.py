@@ -6,6 +6,7 @@ from typing import NamedTuple
 from trainmon.core import events
 from trainmon.core.intervals import format_duration
 from trainmon.core.status import Event, EventKind
+from trainmon.runtime.terminal.text import SCALARS_IN_A_LINE, first_few, join, scalars
 
 _RESHUFFLED = (
     ". With shuffle=True these are other batches than before, unless each epoch is seeded. "
@@ -64,9 +65,11 @@ def describe(event: events.RunEvent) -> Prose:
             text = f"the save of step {step} failed{retry}: {cause}"
             return Prose("warning", logging.ERROR, text, f"\n{traceback}" if traceback else "")
         case events.Evaluated(step, seconds, scores):
-            shown = ", ".join(f"{name} {value:.4g}" for name, value in scores.items())
-            text = f"evaluated step {step} in {format_duration(seconds)}"
-            return Prose("evaluate", logging.INFO if scores else logging.DEBUG, text, f": {shown}")
+            took, shown = format_duration(seconds), join(*first_few(scores, "score"))
+            text = join(f"evaluated step {step} in {took}", shown, separator=": ")
+            rest = join(*scalars(scores)[SCALARS_IN_A_LINE:])
+            level = logging.INFO if scores else logging.DEBUG
+            return Prose("evaluate", level, text, rest and f": {rest}")
         case events.EvaluationCut(step):
             text = f"cut the evaluation at step {step} short, to save in time"
             return Prose("evaluate", logging.INFO, text)

@@ -1,9 +1,11 @@
 """A status in words, for the log, the bar and the command. What is unknown is left out."""
 
+from collections.abc import Mapping
+
 from trainmon.core.intervals import format_duration, plural
 from trainmon.core.status import RUN_ME_AGAIN, Status, StopReason, exit_code
 
-_SCALARS_IN_A_LINE = 8
+SCALARS_IN_A_LINE = 8
 
 ACTIVITIES = {"startup": "starting", "evaluate": "evaluating", "save": "saving"}
 
@@ -77,8 +79,16 @@ def rates(status: Status) -> list[str]:
     return [f"{_amount(rate)} {unit}/s" for unit, rate in known.items() if rate is not None]
 
 
-def scalars(status: Status) -> list[str]:
-    return [f"{printable(name)} {value:.4g}" for name, value in status.scalars.items()]
+def scalars(values: Mapping[str, float | str]) -> list[str]:
+    """Also takes the text that stands in JSON for what is not finite."""
+    return [f"{printable(name)} {float(value):.4g}" for name, value in values.items()]
+
+
+def first_few(values: Mapping[str, float], noun: str) -> list[str]:
+    shown = scalars(values)
+    if len(shown) > SCALARS_IN_A_LINE:
+        shown[SCALARS_IN_A_LINE:] = [plural(len(shown) - SCALARS_IN_A_LINE, f"more {noun}")]
+    return shown
 
 
 def time_spent(status: Status) -> str:
@@ -102,9 +112,7 @@ def last_checkpoint(status: Status) -> str:
 
 
 def log_line(status: Status) -> str:
-    shown, left = scalars(status), eta(status)
-    if len(shown) > _SCALARS_IN_A_LINE:
-        shown[_SCALARS_IN_A_LINE:] = [f"{len(shown) - _SCALARS_IN_A_LINE} more scalars"]
+    shown, left = first_few(status.scalars, "scalar"), eta(status)
     return join(
         f"step {progress(status)}", *shown, pace(status), *rates(status), left and f"ETA {left}"
     )
