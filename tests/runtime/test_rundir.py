@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import random
 import shutil
 import stat
 import subprocess
@@ -320,6 +321,39 @@ def test_only_its_own_files_are_pruned_and_only_after_a_month(run_dir):
     RunDirectory().prune()
     assert {path.name for path in (run_dir / "runs").iterdir()} == {"recent", "live", "notes"}
     assert {path.stem for path in (run_dir / "journals").iterdir()} == {"notes", "cd" * 16}
+
+
+def test_a_start_prunes_every_stale_target_and_its_share_of_the_old_folders(run_dir):
+    folders = [start(f"old-{number}") for number in range(50)]
+    for folder in folders:
+        change_owner(folder.path, started_seconds=-100.0)
+        age(folder.path, 31 * 86400)
+    random_state = random.getstate()
+    start("new")
+    assert [path.name for path in (run_dir / "targets").iterdir()] == ["new.json"]
+    assert sum(not folder.path.exists() for folder in folders) in (31, 32)
+    assert random.getstate() == random_state
+
+
+def test_pruning_leaves_what_others_keep_in_a_runs_folder(run_dir):
+    folder = start()
+    folder.close(replace(a_status(), phase="ended"))
+    write_stacks(folder.path, 0, "stacks")
+    (folder.path / "step-100.pt").touch()
+    age(folder.path, 31 * 86400)
+    RunDirectory().prune()
+    assert [path.name for path in folder.path.iterdir()] == ["step-100.pt"]
+
+
+def test_unfinished_runs_are_those_with_no_summary_or_a_fresh_one():
+    age(start("frozen").path, 1000)
+    for name, seconds in (("just", 5), ("long", 100)):
+        folder = start(name)
+        folder.close(replace(a_status(), phase="ended"))
+        age(folder.path, seconds)
+    for seconds, names in ((0, ["frozen"]), (60, ["frozen", "just"])):
+        found = RunDirectory().unfinished(ended_within_seconds=seconds)
+        assert [run.owner.name for run in found] == names
 
 
 def test_each_rank_has_its_own_stacks_file(run_dir):

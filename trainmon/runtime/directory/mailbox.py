@@ -20,8 +20,7 @@ from trainmon.core.requests import (
     TooManyRequestsError,
 )
 from trainmon.runtime.directory import files
-
-COMMANDS, REPLIES = "commands", "replies"
+from trainmon.runtime.directory.layout import COMMANDS, REPLIES
 
 
 @dataclass(frozen=True)

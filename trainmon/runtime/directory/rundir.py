@@ -20,16 +20,21 @@ from trainmon.core.status import Status, exit_code
 from trainmon.runtime.directory import files, layout
 from trainmon.runtime.directory.layout import (
     ADDRESS,
+    COMMANDS,
+    REPLIES,
     STATUS,
     SUMMARY,
     TOKEN,
     PublishedRun,
     RunDirectory,
 )
-from trainmon.runtime.directory.mailbox import COMMANDS, REPLIES, Mailbox
+from trainmon.runtime.directory.mailbox import Mailbox
 from trainmon.runtime.directory.owner import Owner
 from trainmon.runtime.once import Once
 from trainmon.runtime.terminal.text import outcome
+
+# A start adds one folder, so this keeps up, and takes no longer among thousands of them.
+_PRUNED_AT_A_START = 32
 
 
 class RunFolder:
@@ -56,7 +61,7 @@ class RunFolder:
                 if not folder._holds_name():
                     owner = replace(owner, name=f"{name}-{suffix}")
                     continue
-                directory.prune()
+                directory.prune(at_most=_PRUNED_AT_A_START)
             break
         return folder
 
@@ -100,16 +105,13 @@ class RunFolder:
 
     def read_journal(self, run_id: str) -> dict[str, Any] | None:
         """What `write_journal` last stored for this run, under any name and in any process."""
-        journal = (files.read_record(self._journal_path(run_id)) or {}).get("journal")
+        journal = (files.read_record(self._directory.journal(run_id)) or {}).get("journal")
         return journal if isinstance(journal, dict) else None
 
     def write_journal(self, run_id: str, data: Mapping[str, Any]) -> None:
         with self._warning_once():
             files.make_private_folder(self._directory.journals)
-            files.write_record(self._journal_path(run_id), {"journal": data})
-
-    def _journal_path(self, run_id: str) -> Path:
-        return self._directory.journals / f"{layout.folder_name(run_id)}.json"
+            files.write_record(self._directory.journal(run_id), {"journal": data})
 
     def _holds_name(self) -> bool:
         """Whether the name is this process's, after taking it if it is free."""
@@ -174,7 +176,7 @@ class RunFolder:
 
 def write_stacks(folder_path: Path, rank: int, text: str) -> Path | None:
     """Any rank may call this. None if the file could not be written."""
-    path = folder_path / f"stacks-rank-{rank}.txt"
+    path = folder_path / layout.STACKS.replace("*", str(rank))
     with suppress(OSError):
         files.make_private_folder(folder_path)  # a rank on another node may not have it yet
         files.replace(path, text)
