@@ -312,4 +312,4 @@ def test_the_command_imports_neither_torch_nor_fastapi(train, command, also_unus
     done = subprocess.run([*python, command], capture_output=True, text=True, check=True)
     imported = set(re.findall(r"\| +(\w+)$", done.stderr, re.MULTILINE))
     assert "httpx" in imported
-    assert not imported & {"torch", "fastapi", "numpy", *also_unused}
+    assert not imported & {"torch", "fastapi", "numpy", "pyarrow", *also_unused}

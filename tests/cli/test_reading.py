@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -65,12 +66,33 @@ def test_version(trainmon):
     assert trainmon("--version").out == f"trainmon {__version__}\n"
 
 
+@pytest.fixture
+def in_utc(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "UTC")
+        time.tzset()
+        yield
+    time.tzset()
+
+
+@pytest.mark.usefixtures("in_utc")
+def test_list_gives_the_finish_time_and_the_checkpoint(trainmon):
+    publish(**EVERYTHING, timestamp_seconds=float(2**32))
+    end("损失", "requested", last_checkpoint=Checkpoint(9), timestamp_seconds=float(2**32))
+    assert trainmon("list").out.splitlines() == [
+        "NAME  STATE     STEP            ETA                          HOST   SEEN      CHECKPOINT",
+        "gpt   training  250/1000 (25%)  6m 15s, at 2106-02-07 06:34  node1  just now  /ckpt/200",
+        "损失  stopped   0                                            node1  just now  step 9",
+    ]
+
+
+@pytest.mark.usefixtures("in_utc")
 def test_status_shows_all_that_is_known(trainmon):
     publish(**EVERYTHING, timestamp_seconds=float(2**32))
     assert trainmon("status").out.splitlines() == [
         "gpt  training",
         "progress    ━━━━━━━───────────────────────  step 250/1000 (25%)",
-        "ETA         6m 15s (5m 50s to 7m 00s)",
+        "ETA         6m 15s (5m 50s to 7m 00s), at 2106-02-07 06:34",
         "deadline    in 6m 40s, the run may not finish by then",
         "scalars     loss 2.5, norm inf",
         "speed       500ms/step, 64 samples/s, MFU 41%",
@@ -81,6 +103,8 @@ def test_status_shows_all_that_is_known(trainmon):
         "ranks       4, slowest is 3 on node2, 200ms a step behind",
         "warning     step 9: the disk is slow",
         "where       node1, job 41",
+        "id          00000000000000000000000000000000",
+        "events      1970-01-01 00:00  step 9: the disk is slow",
     ]
 
 
@@ -131,13 +155,14 @@ def test_the_one_live_run_is_meant_and_of_two_neither(trainmon, refusal):
     assert refusal("stop", "c").endswith("live: 'a', 'b'")
 
 
+@pytest.mark.usefixtures("in_utc")
 def test_with_no_live_run_status_shows_the_last_and_commands_refuse(trainmon, refusal):
     age(end("earlier").path, 100)
-    end("later", "error", error="OutOfMemoryError", step=5)
+    end("later", "error", error="OutOfMemoryError", step=5, timestamp_seconds=60.0)
     assert trainmon("status").out.splitlines()[:4] == [
         "later  failed",
         "progress    step 5",
-        "ended       raised an error",
+        "ended       raised an error at 1970-01-01 00:01",
         "error       OutOfMemoryError",
     ]
     assert refusal("checkpoint").startswith("there is no live run")
@@ -150,6 +175,13 @@ def test_the_shortcut_for_status_agrees_with_the_full_parser(trainmon, arguments
     assert trainmon("status", *arguments) == trainmon("status", *arguments, "--")
     assert trainmon("status", *arguments, "--help").out.startswith("Usage")
     assert trainmon("status", *arguments, "a", "b").code == 2
+
+
+@pytest.mark.parametrize("arguments", [[], ["--all"], ["--json"], ["--json", "--all"]])
+def test_the_shortcut_for_list_agrees_with_the_full_parser(trainmon, arguments):
+    end(timestamp_seconds=float(2**32))
+    assert trainmon("list", *arguments) == trainmon("list", *arguments, "--")
+    assert trainmon("list", *arguments, "gpt").code == 2
 
 
 def test_watch_at_a_terminal_draws_the_card_and_gives_the_cursor_back(trainmon, monkeypatch):
@@ -180,7 +212,8 @@ def test_a_run_that_lingers_after_its_end_shows_as_ended(trainmon):
 
 
 def test_a_killed_run(trainmon, refusal):
-    kill(step=8)
+    kill(step=8, eta_seconds=77.0)
+    assert "ETA" not in trainmon("status").out + trainmon("watch", "gpt").out
     assert trainmon("status", "gpt").out.startswith("gpt  killed\n")
     assert refusal("stop", "gpt") == "gpt was killed"
     assert refusal("watch", "gpt") == "gpt is gone, and did not end in order"

@@ -14,17 +14,17 @@ from pydantic.fields import FieldInfo
 from trainmon.cli import listing, views
 from trainmon.cli.browser import open_page
 from trainmon.cli.demo import demo
-from trainmon.cli.status import show_status
+from trainmon.cli.export import export
+from trainmon.cli.removal import remove_runs
+from trainmon.cli.status import run_json, show_list, show_status
 from trainmon.core.commands import COMMANDS, Command
 from trainmon.core.intervals import parse_duration
 from trainmon.core.requests import Request
-from trainmon.runs.account import all_runs, latest_of_each_name
 from trainmon.runs.delivery import deliver
 from trainmon.runs.errors import CommandError
 from trainmon.runs.find import find_run
 from trainmon.runs.found import FoundRun
 from trainmon.runs.observation import Observation
-from trainmon.runtime.directory.layout import RunDirectory
 from trainmon.runtime.terminal.text import join, printable, scalars
 from trainmon.version import __version__
 
@@ -32,7 +32,7 @@ WATCH_SECONDS = 1.0
 
 RunName = Annotated[
     str | None,
-    typer.Argument(metavar="[RUN]", help="A run's name or URL. Default: the one live run."),
+    typer.Argument(metavar="[RUN]", help="A run's name, id or URL. Default: the one live run."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -49,8 +49,9 @@ def create_app() -> typer.Typer:
     )
     app.command("list")(list_runs)
     app.command("open")(open_in_browser)
-    for function in (status, watch, stacks, demo):
+    for function in (status, watch, stacks, export, demo):
         app.command()(function)
+    app.command("rm")(remove)
     app.command("checkpoints")(list_checkpoints)
     for name, command in COMMANDS.items():
         _add_from_table(app, name, command)
@@ -71,15 +72,14 @@ def _global_options(
     pass
 
 
-def list_runs(as_json: AsJson = False) -> None:
-    """List the runs in the run directory, live ones first."""
-    directory = RunDirectory()
-    directory.prune()
-    runs = latest_of_each_name(all_runs())
-    if runs and not as_json:
-        views.show(views.run_table(runs))
-    else:
-        _answer(as_json, [run.to_json() for run in runs], f"no runs in {directory.path}")
+def list_runs(
+    with_earlier: Annotated[
+        bool, typer.Option("--all", help="Also earlier runs of each name, with their ids.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List the latest run of each name, live ones first."""
+    show_list(with_earlier, as_json)
 
 
 def status(run: RunName = None, as_json: AsJson = False) -> None:
@@ -92,7 +92,7 @@ def watch(run: RunName = None, as_json: AsJson = False) -> None:
     observations = _follow(find_run(run, or_latest=True))
     if as_json:
         for seen in observations:
-            print(json.dumps(seen.to_json()))
+            print(json.dumps(run_json(seen)))
     else:
         views.show_each(observations)
 
@@ -107,6 +107,22 @@ def open_in_browser(run: RunName = None, as_json: AsJson = False) -> None:
     """Open a run's live page, signed in."""
     page = open_page(find_run(run))
     _answer(as_json, {"url": page}, f"opened {page}")
+
+
+def remove(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Names or ids.")],
+    as_json: AsJson = False,
+) -> None:
+    """Delete the history of runs that are over. Their checkpoints stay."""
+    done = []
+    try:
+        for run in remove_runs(runs):
+            done.append(asdict(run))
+            if not as_json:
+                print(printable(f"removed {run.name} ({run.key}): {join(*run.removed)}"))
+    finally:
+        if as_json and done:
+            print(json.dumps(done))
 
 
 def list_checkpoints(

@@ -6,7 +6,7 @@ import io
 import os
 import sys
 
-from trainmon.cli.status import show_status
+from trainmon.cli.status import show_list, show_status
 from trainmon.runs.errors import CommandError
 from trainmon.runtime.inputs import NoFolderError
 from trainmon.runtime.terminal.text import printable
@@ -28,11 +28,15 @@ def main() -> None:
 
 
 def _run(arguments: list[str]) -> None:
-    # Scripts poll `status`, and loading Typer would double the time it takes.
-    names = [argument for argument in arguments[1:] if argument != "--json"]
-    if arguments[:1] == ["status"] and len(names) < 2 and not "".join(names).startswith("-"):
+    # Scripts poll `status` and `list`, and loading Typer would double the time they take.
+    command, as_json = arguments[:1], "--json" in arguments
+    rest = [argument for argument in arguments[1:] if argument != "--json"]
+    if command == ["status"] and len(rest) < 2 and not "".join(rest).startswith("-"):
         atexit.register(gc.freeze)  # spares the exit a search for garbage
-        show_status(names[0] if names else None, as_json="--json" in arguments)
+        show_status(rest[0] if rest else None, as_json)
+    elif command == ["list"] and rest in ([], ["--all"]):
+        atexit.register(gc.freeze)
+        show_list(bool(rest), as_json)
     else:
         from trainmon.cli.commands import create_app
 

@@ -1,15 +1,18 @@
 """What the command shows. Every cell is a `Text`, so nothing in it is read as markup."""
 
+import re
+import shlex
 import sys
-import time
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console, Group, RenderableType
 from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from trainmon.cli import times
 from trainmon.core.intervals import format_duration, plural
 from trainmon.core.status import Status
 from trainmon.runs.observation import Observation
@@ -21,18 +24,20 @@ if TYPE_CHECKING:  # `trainmon status` starts sooner without it
 
 _GAUGE_COLUMNS = 30
 _SCORES_IN_A_ROW = 4
-_PIPE_COLUMNS = 2000
+_EVENTS_SHOWN = 5
+_PIPE_COLUMNS = 100_000
 _COLOURS = {"done": "blue", "stopped": "blue", "run me again": "yellow"}
 
 
 def show(view: RenderableType) -> None:
     console = Console()
     if console.is_terminal:
-        console.print(view)
+        console.print(view, crop=False)
         return
     # A pipe gets each line whole, and without a table's padding.
-    for line in console.render_lines(view, console.options.update_width(_PIPE_COLUMNS), pad=False):
-        print("".join(segment.text for segment in line).rstrip())
+    segments = console.render(view, console.options.update_width(_PIPE_COLUMNS))
+    lines = "".join(segment.text for segment in segments).splitlines()
+    print("\n".join(line.rstrip() for line in lines))
 
 
 def show_each(observations: Iterable[Observation]) -> None:
@@ -40,7 +45,9 @@ def show_each(observations: Iterable[Observation]) -> None:
     console = Console()
     if not console.is_interactive:
         for seen in observations:
-            line = f"{seen.status.name} {_state(seen)}: {text.log_line(seen.status)}"
+            is_promised = seen.finish_timestamp_seconds is not None
+            status = seen.status if is_promised else replace(seen.status, eta_seconds=None)
+            line = f"{status.name} {seen.condition}: {text.log_line(status)}"
             print(text.printable(line))
         return
     from rich.live import Live
@@ -48,23 +55,6 @@ def show_each(observations: Iterable[Observation]) -> None:
     with Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
         for seen in observations:
             live.update(status_card(seen), refresh=True)
-
-
-def run_table(observations: list[Observation]) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for heading in ("NAME", "STATE", "STEP", "ETA", "HOST", "SEEN"):
-        table.add_column(heading, overflow="fold")
-    for seen in observations:
-        status = seen.status
-        table.add_row(
-            _plain(status.name, "bold"),
-            _state(seen),
-            _plain(text.progress(status)),
-            _plain(text.eta(status) if seen.state == "live" else None),
-            _plain(status.host),
-            _plain(_ago(status.timestamp_seconds)),
-        )
-    return table
 
 
 def checkpoint_table(rows: "list[Row]") -> Table:
@@ -77,7 +67,7 @@ def checkpoint_table(rows: "list[Row]") -> Table:
         marks = "latest" if row.is_latest else None, "best" if row.best_by else None
         table.add_row(
             _plain(str(row.entry.step)),
-            _plain(_local_time(row.entry.timestamp_seconds)),
+            _plain(times.local_time(row.entry.timestamp_seconds)),
             _plain(decimal(row.size_bytes)),
             _plain(text.join(*marks), "green"),
             _plain(_scores(row.entry.scalars, first)),
@@ -97,38 +87,65 @@ def status_card(seen: Observation) -> Group:
     for label, value in _facts(seen).items():
         if value:
             table.add_row(label, _plain(value))
-    return Group(Text("  ").join([_plain(status.name, "bold"), _state(seen)]), table)
+    for index, line in enumerate(_latest_events(seen)):
+        table.add_row("" if index else "events", _plain(line))
+    heading = [_plain(status.name, "bold"), _plain(seen.condition, colour(seen))]
+    return Group(Text("  ").join(heading), table)
+
+
+def colour(seen: Observation) -> str:
+    is_well = seen.state == "live" and not (seen.is_frozen or seen.status.stalled)
+    return "green" if is_well else _COLOURS.get(seen.condition, "red")
 
 
 def _facts(seen: Observation) -> dict[str, str | None]:
-    status, is_live = seen.status, seen.state == "live"
-    checkpoint = status.last_checkpoint
-    saved = _ago(checkpoint.timestamp_seconds) if checkpoint else None
+    status, finish, checkpoint = seen.status, seen.finish_timestamp_seconds, seen.checkpoint()
+    attempt = seen.history and seen.history.latest
+    saved = times.ago(checkpoint.timestamp_seconds) if checkpoint else None
     schedule = {key.removesuffix("_every"): when or "off" for key, when in status.schedule.items()}
     mfu = None if status.mfu_ratio is None else f"MFU {status.mfu_ratio:.0%}"
     elapsed = format_duration(status.elapsed_seconds)
     warnings = [event for event in status.events if event.kind in ("warning", "stall")]
+    ago, at = times.ago(status.timestamp_seconds), times.at(status.timestamp_seconds)
+    has_ended = seen.state == "ended"
     return {
-        "ended": text.ending(status) if seen.state == "ended" else None,
+        "ended": text.join(seen.ending, at, separator=" ") if has_ended else None,
         "error": status.error,
-        "ETA": text.eta(status) if is_live else None,
-        "deadline": _deadline(status) if is_live else None,
+        "ETA": None if finish is None else text.join(text.eta(status), times.at(finish)),
+        "deadline": _deadline(status) if seen.state == "live" and not seen.is_frozen else None,
         "scalars": text.join(*text.scalars(status.scalars)),
         "speed": text.join(text.pace(status), *text.rates(status), mfu),
-        "checkpoint": text.join(text.last_checkpoint(status), saved and f"saved {saved}"),
+        "checkpoint": text.join(
+            text.last_checkpoint(replace(status, last_checkpoint=checkpoint)),
+            saved and f"saved {saved}",
+        ),
         "schedule": "; ".join(f"{action} {when}" for action, when in schedule.items()),
         "time": text.join(elapsed, text.time_spent(status), separator=": "),
         "restarts": _restarts(status),
         "ranks": _ranks(status),
         "warning": f"step {warnings[-1].step}: {warnings[-1].text}" if warnings else None,
         "where": text.join(status.host, status.job_id and f"job {status.job_id}", seen.url),
-        "seen": None if (ago := _ago(status.timestamp_seconds)) == "just now" else ago,
+        "seen": None if ago == "just now" else text.join(ago, None if has_ended else at),
+        "command": shlex.join(map(str, attempt.command)) if attempt else None,
+        "directory": attempt.working_directory if attempt else None,
+        "commit": attempt.git_commit if attempt else None,
+        "id": seen.key if attempt else status.run_id,
     }
 
 
-def _state(seen: Observation) -> Text:
-    is_well = seen.state == "live" and not (seen.is_frozen or seen.status.stalled)
-    return _plain(seen.condition, "green" if is_well else _COLOURS.get(seen.condition, "red"))
+def _latest_events(seen: Observation) -> list[str]:
+    events = seen.events()
+    lines = [_event_line(event) for event in events[-_EVENTS_SHOWN:]]
+    if seen.history and (earlier := len(events) - len(lines)):
+        lines.insert(0, f"{earlier} earlier: see `trainmon export {seen.key} --events`")
+    return lines
+
+
+def _event_line(event: Mapping[str, Any]) -> str:
+    step, words = f"step {event['step']}", event["text"]
+    if not re.search(rf"{step}\b", words):
+        words = f"{step}: {words}"
+    return text.join(times.local_time(event["timestamp_seconds"]), words, separator="  ")
 
 
 def _deadline(status: Status) -> str | None:
@@ -164,20 +181,6 @@ def _scores(scalars: Mapping[str, float], first: str | None) -> str:
     shown = [f"{name} {scalars[name]:.5g}" for name in names[:_SCORES_IN_A_ROW]]
     more = len(names) - len(shown)
     return text.join(*shown, f"{more} more" if more else None)
-
-
-def _local_time(timestamp_seconds: float) -> str | None:
-    try:
-        return time.strftime("%Y-%m-%d %H:%M", time.localtime(timestamp_seconds))
-    except (OverflowError, OSError, ValueError):
-        return None
-
-
-def _ago(timestamp_seconds: float | None) -> str | None:
-    if timestamp_seconds is None:
-        return None
-    seconds = round(time.time() - timestamp_seconds)
-    return "just now" if seconds < 5 else f"{format_duration(seconds)} ago"
 
 
 def _plain(words: str | None, style: str = "") -> Text:

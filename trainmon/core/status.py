@@ -26,6 +26,8 @@ RUN_ME_AGAIN = 75  # EX_TEMPFAIL in sysexits.h
 # Upper bounds from 1 ms to 17 minutes, two to each doubling.
 STEP_BUCKETS_SECONDS = tuple(float(f"{0.001 * 2 ** (n / 2):.3g}") for n in range(41))
 
+_ATOMS = (str, float, int, type(None))
+
 K = TypeVar("K")
 V = TypeVar("V")
 
@@ -162,9 +164,18 @@ class Status:
 
     def to_json(self) -> dict[str, Any]:
         """Plain data for strict JSON, where NaN and the infinities have to be strings."""
-        data = dataclasses.asdict(self)
+        data: dict[str, Any] = _plain(self)
         data["scalars"] = {name: json_number(value) for name, value in self.scalars.items()}
         return data
+
+
+def _plain(value: Any) -> Any:
+    """As dataclasses.asdict, whose deep copies would be half of `trainmon list --json`."""
+    if isinstance(value, tuple):
+        return tuple(item if isinstance(item, _ATOMS) else _plain(item) for item in value)
+    if dataclasses.is_dataclass(value):
+        return {k: v if isinstance(v, _ATOMS) else _plain(v) for k, v in vars(value).items()}
+    return dict(value) if isinstance(value, Mapping) else value
 
 
 def json_number(value: float) -> float | str:

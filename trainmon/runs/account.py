@@ -5,36 +5,67 @@ has passed, and its history until `trainmon rm`. Either is enough to make it a r
 """
 
 import re
+from collections import Counter
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
 
 from trainmon.runs.found import LocalRun, RunInFolder, RunInHistory
 from trainmon.runs.observation import Observation, key_without_history
-from trainmon.runtime.directory.layout import SILENT_SECONDS, PublishedRun, RunDirectory
-from trainmon.runtime.history.attempts import RunHistory, all_histories, histories_of
+from trainmon.runtime.directory.layout import (
+    PublishedRun,
+    RunDirectory,
+    names_in,
+    written_time,
+)
+from trainmon.runtime.history.attempts import RunHistory, histories_of, history_folder, run_ids
 
-_KEY = re.compile(r"(?P<run_id>[0-9a-f]{32})(?:\.(?P<attempt>\d{1,9})|-[0-9a-f]{8})")
+_KEY = re.compile(r"(?P<run_id>[0-9a-f]{32})(?:\.(?P<attempt>\d{1,9})|-(?P<name>[0-9a-f]{8}))")
+_SHORT_ID = 8
+
+T = TypeVar("T")
+
+
+class Account:
+    """For one who looks again and again: a run that is over is read again only if it changes."""
+
+    def __init__(self) -> None:
+        self._settled: dict[Hashable, Any] = {}
+
+    def runs(self) -> list[Observation]:
+        """Live ones first, and then the one that was seen last."""
+        settled: dict[Hashable, Any] = {}
+
+        def recall(stamp: Hashable, read: Callable[..., T], source: object) -> T:
+            found: T = self._settled[stamp] if stamp in self._settled else read(source)
+            if not (isinstance(found, Observation) and found.state == "live"):
+                settled[stamp] = found
+            return found
+
+        # Files are replaced by renaming, which changes the time of their folder.
+        root, folders = history_folder(), RunDirectory().runs
+        stamps = {run_id: (run_id, *_times_in(f"{root}/{run_id}")) for run_id in run_ids()}
+        histories = {
+            (run_id, history.name): history
+            for run_id, stamp in stamps.items()
+            for history in recall(stamp, histories_of, run_id)
+        }
+        runs = [
+            replace(seen, history=histories.pop((seen.status.run_id, seen.status.name), None))
+            for name in names_in(folders)
+            if (seen := recall((name, written_time(f"{folders}/{name}")), _read, folders / name))
+        ]
+        runs += [
+            recall((stamps[run_id], name), RunInHistory.observe, RunInHistory(history))
+            for (run_id, name), history in histories.items()
+        ]
+        self._settled = settled
+        return sorted(runs, key=_order)
 
 
 def all_runs() -> list[Observation]:
-    """Live ones first, and then the one that was seen last."""
-    histories = {(history.run_id, history.name): history for history in all_histories()}
-    runs = [
-        replace(seen, history=histories.pop((seen.status.run_id, published.owner.name), None))
-        for published in RunDirectory().published()
-        if (seen := RunInFolder(published).read_folder())
-    ]
-    runs += [RunInHistory(history).observe() for history in histories.values()]
-    return sorted(runs, key=_order)
-
-
-def current_runs() -> list[Observation]:
-    """Those that are live or have only just gone, without their histories. It reads no others."""
-    return [
-        seen
-        for published in RunDirectory().unfinished(ended_within_seconds=SILENT_SECONDS)
-        if (seen := RunInFolder(published).read_folder())
-        and (seen.state == "live" or _has_just_gone(seen, published))
-    ]
+    return Account().runs()
 
 
 def latest_of_each_name(runs: list[Observation]) -> list[Observation]:
@@ -45,6 +76,21 @@ def latest_of_each_name(runs: list[Observation]) -> list[Observation]:
     return list(latest.values())
 
 
+def short_ids(runs: list[Observation]) -> list[str]:
+    """What to type for each of all the runs: the start of its id, or more where that is shared."""
+    starts = Counter(run.key[:_SHORT_ID] for run in runs)
+    ids = Counter(run.status.run_id for run in runs)
+
+    def shorten(run: Observation) -> str:
+        start, run_id = run.key[:_SHORT_ID], run.status.run_id
+        if starts[start] == 1:
+            return start
+        is_start_enough = run.history and starts[start] == ids[run_id]
+        return start + run.key.removeprefix(run_id) if is_start_enough else run.key
+
+    return [shorten(run) for run in runs]
+
+
 def run_by_key(key: str) -> LocalRun | None:
     if not (parts := _KEY.fullmatch(key)):
         return None
@@ -53,10 +99,9 @@ def run_by_key(key: str) -> LocalRun | None:
         numbers = [str(each.number) for each in history.attempts]
         if attempt in numbers or key == key_without_history(run_id, history.name):
             return run_of(history)
-    if attempt is None:
-        for published in RunDirectory().published():
-            is_named = key == key_without_history(run_id, published.owner.name)
-            if is_named and run_id_of(published) == run_id:
+    if parts["name"]:
+        for published in RunDirectory().with_name_hash(parts["name"]):
+            if run_id_of(published) == run_id:
                 return RunInFolder(published)
     return None
 
@@ -74,8 +119,13 @@ def run_id_of(published: PublishedRun) -> str | None:
     return seen.status.run_id if seen else None
 
 
-def _has_just_gone(seen: Observation, published: PublishedRun) -> bool:
-    return seen.state != "silent" and published.quiet_seconds() < SILENT_SECONDS
+def _read(folder: Path) -> Observation | None:
+    published = PublishedRun.at(folder)
+    return RunInFolder(published).read_folder() if published else None
+
+
+def _times_in(folder: str) -> list[tuple[str, float | None]]:
+    return [(name, written_time(f"{folder}/{name}")) for name in names_in(folder)]
 
 
 def _order(run: Observation) -> tuple[bool, float, str]:

@@ -3,14 +3,15 @@
 import re
 from urllib.parse import urlsplit
 
-from trainmon.runs.account import all_runs, run_by_key, run_of
+from trainmon.runs.account import all_runs, run_by_key, run_id_of, run_of
 from trainmon.runs.errors import CommandError
 from trainmon.runs.found import FoundRun, LocalRun, RunAtAddress, RunInFolder
 from trainmon.runtime.directory.layout import PublishedRun, RunDirectory
-from trainmon.runtime.history.attempts import find_history
+from trainmon.runtime.history.attempts import histories_meant
 from trainmon.runtime.inputs import variable
 
 _ADDRESS = re.compile(r"https?://.*|[^\s/]+:\d+(/.*)?", re.IGNORECASE)
+_ID_PREFIX = re.compile("[0-9a-f]{6,32}")
 _NAMES_SHOWN = 8
 
 
@@ -21,24 +22,37 @@ def find_run(wanted: str | None, *, or_latest: bool = False) -> FoundRun:
         return _only_run(directory, or_latest)
     if published := PublishedRun.at(directory.folder(wanted)):
         return RunInFolder(published)
-    if _ADDRESS.fullmatch(wanted.strip()):
+    if is_address(wanted):
         return _run_at(_url(wanted.strip()), _live(directory))
-    if run := run_by_key(_fold(wanted)):
-        return run
-    runs = directory.published()
-    alike = [run for run in runs if _fold(wanted) in (_fold(run.owner.name), run.path.name)]
-    if len(alike) == 1:
-        return RunInFolder(alike[0])
-    if alike:
-        raise CommandError(f"{wanted!r} could be any of {_names(alike)}")
-    try:
-        return run_of(find_history(wanted))
-    except LookupError:
-        live = _live(directory)
-        others = f"; live: {_names(live)}" if live else ""
-        raise CommandError(
-            f"there is no run named {wanted!r} in {directory.path}{others}"
-        ) from None
+    return run_by_key(fold(wanted)) or _search(wanted, directory)
+
+
+def is_address(wanted: str) -> bool:
+    return bool(_ADDRESS.fullmatch(wanted.strip()))
+
+
+def fold(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _search(wanted: str, directory: RunDirectory) -> LocalRun:
+    """As `trainmon.history` does, and also among the runs that keep no history."""
+    histories, folders = histories_meant(wanted), directory.published()
+    if exact := [history for history in histories if history.name == wanted]:
+        return run_of(exact[0])
+    alike = [run for run in folders if fold(wanted) in (fold(run.owner.name), run.path.name)]
+    if not (alike or histories) and _ID_PREFIX.fullmatch(fold(wanted)):
+        alike = [run for run in folders if (run_id_of(run) or "").startswith(fold(wanted))]
+    names = {run.owner.name for run in alike}  # the folder has the latest run of its name
+    found = [*map(RunInFolder, alike), *(run_of(h) for h in histories if h.name not in names)]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        choices = _names([run.name for run in found])
+        raise CommandError(f"{wanted!r} could be any of {choices}; see `trainmon list --all`")
+    live = [run.owner.name for run in _live(directory)]
+    others = f"; live: {_names(live)}" if live else ""
+    raise CommandError(f"there is no run named {wanted!r} in {directory.path}{others}")
 
 
 def _only_run(directory: RunDirectory, or_latest: bool) -> LocalRun:
@@ -46,7 +60,8 @@ def _only_run(directory: RunDirectory, or_latest: bool) -> LocalRun:
     if len(live) == 1:
         return RunInFolder(live[0])
     if live:
-        raise CommandError(f"{len(live)} runs are live, so name one: {_names(live)}")
+        names = _names([run.owner.name for run in live])
+        raise CommandError(f"{len(live)} runs are live, so name one: {names}")
     if or_latest and (runs := directory.published()):
         return RunInFolder(min(runs, key=PublishedRun.quiet_seconds))
     if or_latest and (earlier := all_runs()) and (run := run_by_key(earlier[0].key)):
@@ -83,10 +98,5 @@ def _place(url: str) -> tuple[object, ...]:
     return parts.scheme, is_local or parts.hostname, parts.port, parts.path
 
 
-def _fold(name: str) -> str:
-    return name.strip().casefold()
-
-
-def _names(runs: list[PublishedRun]) -> str:
-    names = ", ".join(repr(run.owner.name) for run in runs[:_NAMES_SHOWN])
-    return names + (", ..." if len(runs) > _NAMES_SHOWN else "")
+def _names(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + (", ..." if names[_NAMES_SHOWN:] else "")

@@ -1,11 +1,10 @@
 """What is known of one run at one moment: a row of the table of runs."""
 
-import hashlib
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from trainmon.core.status import Checkpoint, Status
-from trainmon.runtime.directory.layout import RunState
+from trainmon.runtime.directory.layout import RunState, name_hash
 from trainmon.runtime.history.attempts import RunHistory
 from trainmon.runtime.terminal import text
 
@@ -85,4 +84,4 @@ class Observation:
 
 
 def key_without_history(run_id: str, name: str) -> str:
-    return f"{run_id}-{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:8]}"
+    return f"{run_id}-{name_hash(name)[:8]}"

@@ -4,17 +4,14 @@ An attempt is one process of a run, and only that process appends to its folder.
 imports NumPy or pyarrow, so that the command starts quickly.
 """
 
-import os
 import re
 import shutil
-from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainmon.runtime.directory import files
-from trainmon.runtime.directory.layout import RUN_ID, STATUS, RunDirectory
+from trainmon.runtime.directory.layout import RUN_ID, STATUS, RunDirectory, names_in
 from trainmon.runtime.history.event_log import EVENTS, read_events
 
 ATTEMPT = "attempt.json"
@@ -157,11 +154,11 @@ def history_folder() -> Path:
 
 
 def attempt_numbers(folder: Path) -> list[int]:
-    return sorted(int(name) for name in _names_in(folder) if re.fullmatch("[1-9][0-9]*", name))
+    return sorted(int(name) for name in names_in(folder) if re.fullmatch("[1-9][0-9]*", name))
 
 
 def run_ids() -> list[str]:
-    return [name for name in _names_in(history_folder()) if RUN_ID.fullmatch(name)]
+    return [name for name in names_in(history_folder()) if RUN_ID.fullmatch(name)]
 
 
 def histories_of(run_id: str) -> list[RunHistory]:
@@ -221,9 +218,3 @@ def _histories_in(folder: Path) -> list[RunHistory]:
 def _by_name(family: tuple[Attempt, ...]) -> list[RunHistory]:
     newest_first = dict.fromkeys(a.name for a in reversed(family) if not a.is_removed)
     return [RunHistory(name, family) for name in reversed(newest_first)]
-
-
-def _names_in(folder: Path) -> Sequence[str]:
-    with suppress(OSError):
-        return os.listdir(folder)  # noqa: PTH208 (a Path for each name would be most of the cost)
-    return ()

@@ -45,8 +45,8 @@ def series(history: RunHistory) -> dict[str, tuple[Array, Array]]:
     return _while_files_move(read)
 
 
-def columns(history: RunHistory) -> dict[str, Array]:
-    """A row for each step from 1 on. NaN also stands where a step has no value."""
+def recorded_columns(history: RunHistory) -> tuple[Array, dict[str, tuple[Array, Array]]]:
+    """Each step that has any value, step 0 too, and the steps and the values of each column."""
     nothing = np.empty(0, np.int64), np.empty(0)
     recorded = {TIMESTAMP: nothing, STEP_SECONDS: nothing} | series(history)
     headed = {heading: recorded[name] for name, heading in headings(recorded).items()}
@@ -54,6 +54,12 @@ def columns(history: RunHistory) -> dict[str, Array]:
     for steps, _ in headed.values():
         if not np.array_equal(steps, rows):
             rows = np.union1d(rows, steps)
+    return rows, headed
+
+
+def columns(history: RunHistory) -> dict[str, Array]:
+    """A row for each step from 1 on. NaN also stands where a step has no value."""
+    rows, headed = recorded_columns(history)
     table = {"step": rows}
     for heading, (steps, values) in headed.items():
         table[heading] = column = np.full(len(rows), np.nan)
