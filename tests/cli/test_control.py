@@ -123,6 +123,24 @@ def test_an_evaluation_gives_its_scores(trainmon, run):
     assert run.recorder.status().events[-1].text.endswith(": eval_loss 1.235, odd\\n nan")
 
 
+def test_scores_that_the_loop_records_itself_reach_the_command(trainmon):
+    def loop():
+        with Recorder("gpt", serve=False) as rec:
+            while not (due := rec.step()).stop:
+                if due.evaluate:
+                    with rec.evaluating():
+                        rec.record(accuracy=0.75)
+                time.sleep(0.01)
+
+    thread = threading.Thread(target=loop, daemon=True)
+    thread.start()
+    eventually(lambda: trainmon("status").code == 0)
+    shown = trainmon("evaluate").out
+    trainmon("stop", "--no-save")
+    thread.join()
+    assert shown.endswith(": accuracy 0.75\n")
+
+
 def test_stop_without_saving(trainmon, run):
     assert trainmon("stop", "--no-save").code == 0
     run.join()

@@ -93,6 +93,22 @@ def test_the_exact_name_wins_also_if_only_its_history_is_left(trainmon, refusal,
     assert "could be any of 'GPT', 'gpt'" in refusal("status", "Gpt")
 
 
+def test_a_folder_whose_status_is_lost_does_not_hide_the_history(trainmon, run_dir):
+    train()
+    (run_dir / "runs/gpt/status.json").write_text("")
+    for typed in ([], ["gpt"], ["GPT"]):
+        assert shown(trainmon, "status", *typed)["step"] == 3
+
+
+def test_the_run_seen_last_may_be_one_without_a_folder(trainmon, run_dir):
+    train("bert")
+    for folder in [*run_dir.glob("runs/*"), *run_dir.glob("history/*/*")]:
+        age(folder, 100)
+    train(steps=1)
+    trainmon("rm", train(steps=2)["run_id"])
+    assert trainmon("status").out.startswith("gpt  done\nprogress    step 1\n")
+
+
 def test_status_tells_how_the_run_was_started_and_what_happened(trainmon):
     run_id = train(steps=9, save=lambda step: f"/ckpt/{step}", save_every="1 step")["run_id"]
     run = shown(trainmon, "status")

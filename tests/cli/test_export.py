@@ -75,6 +75,18 @@ def test_at_a_terminal_a_name_cannot_steer_it(trainmon, monkeypatch):
     assert terminal.getvalue().splitlines()[0].endswith(rb',"a\x1b]0;x\x07"')
 
 
+def test_an_output_that_takes_a_little_at_a_time_gets_it_all(trainmon, monkeypatch):
+    class Unbuffered(io.BytesIO):
+        def write(self, data):
+            return super().write(data[:7])
+
+    train([{"loss": 0.5}] * 3)
+    expected, output = trainmon("export").out, Unbuffered()
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(output))
+    trainmon("export")
+    assert output.getvalue().decode() == expected
+
+
 def test_a_run_without_steps_gives_the_heading_alone(trainmon, tmp_path):
     train([])
     assert trainmon("export").out == "step,timestamp_seconds,step_seconds\n"

@@ -25,7 +25,7 @@ def write_csv(history: RunHistory, output: BinaryIO) -> None:
     rows, recorded = recorded_columns(history)
     rows, names = rows[rows > 0], ["step", *recorded]
     shown = map(printable, names) if output.isatty() else names
-    output.write((",".join(map(_as_text, shown)) + "\n").encode())
+    _write(output, (",".join(map(_as_text, shown)) + "\n").encode())
     options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
     rows_at_once = max(_CELLS_AT_ONCE // len(names), 1)
     for start in range(0, len(rows), rows_at_once):
@@ -33,8 +33,15 @@ def write_csv(history: RunHistory, output: BinaryIO) -> None:
         cells = [pa.array(some), *(_cells(some, *series) for series in recorded.values())]
         lines = pa.BufferOutputStream()
         pyarrow.csv.write_csv(pa.table(cells, names=names), lines, options)
-        output.write(lines.getvalue())
+        _write(output, lines.getvalue())
     output.flush()
+
+
+def _write(output: BinaryIO, data: bytes) -> None:
+    """With PYTHONUNBUFFERED, stdout may take only a part, as when the command is suspended."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[output.write(rest) :]
 
 
 def _as_text(name: str) -> str:

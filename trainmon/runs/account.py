@@ -14,12 +14,19 @@ from typing import Any, TypeVar
 from trainmon.runs.found import LocalRun, RunInFolder, RunInHistory
 from trainmon.runs.observation import Observation, key_without_history
 from trainmon.runtime.directory.layout import (
+    STATUS,
     PublishedRun,
     RunDirectory,
     names_in,
     written_time,
 )
-from trainmon.runtime.history.attempts import RunHistory, histories_of, history_folder, run_ids
+from trainmon.runtime.history.attempts import (
+    Attempt,
+    RunHistory,
+    histories_of,
+    history_folder,
+    run_ids,
+)
 
 _KEY = re.compile(r"(?P<run_id>[0-9a-f]{32})(?:\.(?P<attempt>\d{1,9})|-(?P<name>[0-9a-f]{8}))")
 _SHORT_ID = 8
@@ -66,6 +73,21 @@ class Account:
 
 def all_runs() -> list[Observation]:
     return Account().runs()
+
+
+def last_seen() -> LocalRun | None:
+    """The run whose status was written last. The files' times tell that, so only one is read."""
+    root, folders = history_folder(), RunDirectory().runs
+    attempts = (f"{root}/{id_}/{n}" for id_ in run_ids() for n in names_in(f"{root}/{id_}"))
+    paths = [*(f"{folders}/{name}" for name in names_in(folders)), *attempts]
+    paths.sort(key=lambda path: written_time(f"{path}/{STATUS}") or 0.0, reverse=True)
+    for path in map(Path, paths):
+        if (published := PublishedRun.at(path)) and run_id_of(published):
+            return RunInFolder(published)
+        attempt = Attempt.at(path)
+        if history := attempt and RunHistory.of(attempt.run_id, attempt.name):
+            return run_of(history)
+    return None
 
 
 def latest_of_each_name(runs: list[Observation]) -> list[Observation]:

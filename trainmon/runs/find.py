@@ -3,7 +3,7 @@
 import re
 from urllib.parse import urlsplit
 
-from trainmon.runs.account import all_runs, run_by_key, run_id_of, run_of
+from trainmon.runs.account import last_seen, run_by_key, run_id_of, run_of
 from trainmon.runs.errors import CommandError
 from trainmon.runs.found import FoundRun, LocalRun, RunAtAddress, RunInFolder
 from trainmon.runtime.directory.layout import PublishedRun, RunDirectory
@@ -20,7 +20,7 @@ def find_run(wanted: str | None, *, or_latest: bool = False) -> FoundRun:
     directory = RunDirectory()
     if wanted is None:
         return _only_run(directory, or_latest)
-    if published := PublishedRun.at(directory.folder(wanted)):
+    if (published := PublishedRun.at(directory.folder(wanted))) and not _is_blank(published):
         return RunInFolder(published)
     if is_address(wanted):
         return _run_at(_url(wanted.strip()), _live(directory))
@@ -43,6 +43,8 @@ def _search(wanted: str, directory: RunDirectory) -> LocalRun:
     alike = [run for run in folders if fold(wanted) in (fold(run.owner.name), run.path.name)]
     if not (alike or histories) and _ID_PREFIX.fullmatch(fold(wanted)):
         alike = [run for run in folders if (run_id_of(run) or "").startswith(fold(wanted))]
+    if histories:
+        alike = [run for run in alike if not _is_blank(run)]
     names = {run.owner.name for run in alike}  # the folder has the latest run of its name
     found = [*map(RunInFolder, alike), *(run_of(h) for h in histories if h.name not in names)]
     if len(found) == 1:
@@ -55,6 +57,11 @@ def _search(wanted: str, directory: RunDirectory) -> LocalRun:
     raise CommandError(f"there is no run named {wanted!r} in {directory.path}{others}")
 
 
+def _is_blank(run: PublishedRun) -> bool:
+    """Whether it is over and left no status, as after a power cut. Its history then knows more."""
+    return run_id_of(run) is None and run.state() != "live"
+
+
 def _only_run(directory: RunDirectory, or_latest: bool) -> LocalRun:
     live = _live(directory)
     if len(live) == 1:
@@ -62,9 +69,7 @@ def _only_run(directory: RunDirectory, or_latest: bool) -> LocalRun:
     if live:
         names = _names([run.owner.name for run in live])
         raise CommandError(f"{len(live)} runs are live, so name one: {names}")
-    if or_latest and (runs := directory.published()):
-        return RunInFolder(min(runs, key=PublishedRun.quiet_seconds))
-    if or_latest and (earlier := all_runs()) and (run := run_by_key(earlier[0].key)):
+    if or_latest and (run := last_seen()):
         return run
     raise CommandError(f"there is no live run in {directory.path}; give a URL or set TRAINMON_DIR")
 
