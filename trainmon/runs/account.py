@@ -23,6 +23,7 @@ from trainmon.runtime.directory.layout import (
 from trainmon.runtime.history.attempts import (
     Attempt,
     RunHistory,
+    histories_in,
     histories_of,
     history_folder,
     run_ids,
@@ -56,7 +57,7 @@ class Account:
         histories = {
             (run_id, history.name): history
             for run_id, stamp in stamps.items()
-            for history in recall(stamp, histories_of, run_id)
+            for history in recall(stamp, histories_in, root / run_id)
         }
         runs = [
             replace(seen, history=histories.pop((seen.status.run_id, seen.status.name), None))

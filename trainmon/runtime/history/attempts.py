@@ -163,12 +163,12 @@ def run_ids() -> list[str]:
 
 def histories_of(run_id: str) -> list[RunHistory]:
     """The one that was started or resumed last comes last."""
-    return _histories_in(history_folder() / run_id) if RUN_ID.fullmatch(run_id) else []
+    return histories_in(history_folder() / run_id) if RUN_ID.fullmatch(run_id) else []
 
 
 def all_histories() -> list[RunHistory]:
     root = history_folder()
-    return [history for run_id in run_ids() for history in _histories_in(root / run_id)]
+    return [history for run_id in run_ids() for history in histories_in(root / run_id)]
 
 
 def histories_meant(wanted: str) -> list[RunHistory]:
@@ -210,7 +210,7 @@ def _with_key(run_id: str, number: str | None) -> RunHistory | None:
     return None
 
 
-def _histories_in(folder: Path) -> list[RunHistory]:
+def histories_in(folder: Path) -> list[RunHistory]:
     found = (Attempt.at(folder / str(number)) for number in attempt_numbers(folder))
     return _by_name(tuple(filter(None, found)))
 
