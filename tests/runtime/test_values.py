@@ -67,6 +67,10 @@ class OnDevice:
         self._stream.wait()
         return self._memory()[0]
 
+    def tolist(self):
+        self._stream.wait()
+        return self._memory()
+
     def _memory(self):
         if self._storage.memory is None:
             raise RuntimeError("accessing tensor output of CUDAGraphs that has been overwritten")
