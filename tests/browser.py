@@ -1,7 +1,6 @@
 """Fixtures for a real browser. A conftest.py imports them."""
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from tests.support import program
 
@@ -13,11 +12,12 @@ CHROMIUM_FLAGS = [
     "--disable-sync",
 ]
 
-expect.set_options(timeout=60_000)
-
 
 @pytest.fixture(scope="module")
 def browser():
+    from playwright.sync_api import expect, sync_playwright  # `make test-lowest` lacks it
+
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program("chromium"), args=CHROMIUM_FLAGS)
 

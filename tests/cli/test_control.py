@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import webbrowser
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -20,60 +20,15 @@ import pytest
 
 from tests.runs import a_status, change_owner
 from tests.support import eventually, free_port, program
+from tests.training import Training
 from trainmon import Recorder
 from trainmon.cli import commands
 from trainmon.runs.delivery import deliver
 from trainmon.runs.errors import CommandError
 from trainmon.runs.find import find_run
-from trainmon.runtime.directory.layout import RunDirectory
 from trainmon.runtime.directory.rundir import RunFolder
 
 pytestmark = pytest.mark.slow
-
-
-class Training(threading.Thread):
-    """A loop that steps until it is stopped, and notes what its callbacks did."""
-
-    def __init__(self, name, **settings):
-        super().__init__(daemon=True)
-        self.saved, self.evaluated, self.fault = [], [], None
-        self.scores = None
-        self.may_step, self.is_held = threading.Event(), False
-        self.may_step.set()
-        self.recorder = Recorder(name, save=self.save, evaluate=self.evaluate, **settings)
-        self.folder = RunDirectory().folder(name)
-
-    def __enter__(self):
-        self.start()
-        eventually(lambda: self.recorder.status().step)
-        return self
-
-    def __exit__(self, *exc_info):
-        self.fault = None
-        self.may_step.set()
-        with suppress(RuntimeError):  # it has ended already
-            self.recorder.request_stop()
-        self.join()
-
-    def run(self):
-        with self.recorder:
-            while not self.recorder.step(loss=2.0).stop:
-                time.sleep(0.01)
-                self.is_held = not self.may_step.is_set()
-                if self.is_held:
-                    self.may_step.wait()
-
-    def save(self, step):
-        if self.fault:
-            raise self.fault
-        self.saved.append(step)
-        return f"/ckpt/{step}"
-
-    def evaluate(self, step):
-        if self.fault:
-            raise self.fault
-        self.evaluated.append(step)
-        return self.scores
 
 
 @pytest.fixture
@@ -269,7 +224,6 @@ def test_another_hosts_loopback_is_not_even_tried(trainmon, refusal, train, call
     assert trainmon("status").out.startswith("gpt  ")
     assert trainmon("checkpoint").code == 0
     assert "listens only on the loopback of" in refusal("stacks")
-    assert "ssh -N -L" in refusal("open")
     assert (calls, len(run.saved)) == ([], 1)
 
 

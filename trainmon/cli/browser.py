@@ -1,15 +1,15 @@
-"""Opens a run's live page, signed in."""
+"""Hands a page to the browser, signed in, or says how to reach it from another machine."""
 
 import html
 import os
 import shlex
-import socket
 import sys
 import webbrowser
+from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 from trainmon.runs.errors import CommandError
-from trainmon.runs.found import FoundRun, RunInFolder
 from trainmon.runtime.directory import files, layout
 
 _REDIRECT = """<!doctype html>
@@ -20,29 +20,44 @@ _REDIRECT = """<!doctype html>
 """
 
 
-def open_page(run: FoundRun) -> str:
-    """Returns the page's address, without the token."""
-    if isinstance(run, RunInFolder) and run.is_bound_elsewhere and run.state() == "live":
-        raise CommandError(f"{run.name} runs on another host. {_manual_steps(run, run.url or '')}")
-    client = run.connect()
-    page = f"{client.url}/"
-    if not (_has_browser() and webbrowser.open(_sign_in(run, page, client.token))):
-        raise CommandError(f"there is no browser here. {_manual_steps(run, client.url)}")
-    return page
+@dataclass(frozen=True)
+class Page:
+    url: str
+    host: str  # on which `url` works
+    token: str | None
+    folder: Path  # a private one, where the server may keep its token
+
+    def open(self) -> bool:
+        """False where there is no browser."""
+        return _has_browser() and webbrowser.open(self._sign_in())
+
+    def directions(self) -> str:
+        if not (tunnel := tunnel_to(self.url, self.host)):
+            return f"Open {self.url} on your own machine"
+        parts, token_path = urlsplit(self.url), self.folder / layout.TOKEN
+        page = f"http://localhost:{parts.port}{parts.path}"
+        hint = f"; its buttons ask for the token in {token_path}" if token_path.exists() else ""
+        return f"On your own machine, run `{tunnel}` and open {page}{hint}"
+
+    def _sign_in(self) -> str:
+        """Every user can read a browser's arguments, so it gets a private file that redirects."""
+        if not self.token:
+            return self.url
+        target = html.escape(f"{self.url}#token={quote(self.token, safe='')}")
+        try:
+            files.make_private_folder(self.folder)
+            files.replace(self.folder / layout.SIGN_IN, _REDIRECT.format(target=target))
+        except OSError as error:
+            raise CommandError(f"can't sign in ({error}), so open {self.url} yourself") from None
+        return (self.folder / layout.SIGN_IN).as_uri()
 
 
-def _sign_in(run: FoundRun, page: str, token: str | None) -> str:
-    """Every user can read a browser's arguments, so it is given a private file that redirects."""
-    if not token:
-        return page
-    folder = run.published.path if isinstance(run, RunInFolder) else layout.RunDirectory().runs
-    target = html.escape(f"{page}#token={quote(token, safe='')}")
-    try:
-        files.make_private_folder(folder)
-        files.replace(folder / layout.SIGN_IN, _REDIRECT.format(target=target))
-    except OSError as error:
-        raise CommandError(f"can't sign in ({error}), so open {page} yourself") from None
-    return (folder / layout.SIGN_IN).as_uri()
+def tunnel_to(url: str, host: str) -> str | None:
+    """The command that brings `url` to the same port of the user's own machine."""
+    parts = urlsplit(url)
+    if parts.port is None or parts.scheme != "http":
+        return None
+    return shlex.join(["ssh", "-N", "-L", f"{parts.port}:{parts.netloc}", host])
 
 
 def _has_browser() -> bool:
@@ -53,17 +68,3 @@ def _has_browser() -> bool:
         or bool(is_set & {"DISPLAY", "WAYLAND_DISPLAY"})
         or ("BROWSER" in is_set and "SSH_CONNECTION" not in is_set)
     )
-
-
-def _manual_steps(run: FoundRun, url: str) -> str:
-    parts = urlsplit(url)
-    if parts.port is None or parts.scheme != "http":
-        return f"Open {url}/ on your own machine"
-    host, token_hint = socket.gethostname(), ""
-    if isinstance(run, RunInFolder):
-        host, token_path = run.published.owner.host, run.published.path / layout.TOKEN
-        if token_path.exists():
-            token_hint = f"; its buttons ask for the token in {token_path}"
-    tunnel = shlex.join(["ssh", "-N", "-L", f"{parts.port}:{parts.netloc}", host])
-    page = f"http://localhost:{parts.port}{parts.path}/"
-    return f"On your own machine, run `{tunnel}` and open {page}{token_hint}"

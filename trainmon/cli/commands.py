@@ -12,11 +12,12 @@ import typer
 from pydantic.fields import FieldInfo
 
 from trainmon.cli import listing, views
-from trainmon.cli.browser import open_page
 from trainmon.cli.demo import demo
 from trainmon.cli.export import export
+from trainmon.cli.opening import open_run
 from trainmon.cli.removal import remove_runs
 from trainmon.cli.status import run_json, show_list, show_status
+from trainmon.cli.ui import ui
 from trainmon.core.commands import COMMANDS, Command
 from trainmon.core.intervals import parse_duration
 from trainmon.core.requests import Request
@@ -49,7 +50,7 @@ def create_app() -> typer.Typer:
     )
     app.command("list")(list_runs)
     app.command("open")(open_in_browser)
-    for function in (status, watch, stacks, export, demo):
+    for function in (status, watch, stacks, export, ui, demo):
         app.command()(function)
     app.command("rm")(remove)
     app.command("checkpoints")(list_checkpoints)
@@ -104,9 +105,8 @@ def stacks(run: RunName = None, as_json: AsJson = False) -> None:
 
 
 def open_in_browser(run: RunName = None, as_json: AsJson = False) -> None:
-    """Open a run's live page, signed in."""
-    page = open_page(find_run(run))
-    _answer(as_json, {"url": page}, f"opened {page}")
+    """Open a run's page, signed in, whether the run is live or has ended."""
+    open_run(run, as_json)
 
 
 def remove(

@@ -12,7 +12,7 @@ from trainmon.runs.found import FoundRun, RunInFolder
 from trainmon.runtime.directory.mailbox import Letter
 
 _POLL_SECONDS = 0.1
-_PICKUP_SECONDS = 90.0  # NFS may show a new file a minute late
+PICKUP_SECONDS = 90.0  # NFS may show a new file a minute late
 
 
 class Delivery(Protocol):
@@ -45,7 +45,7 @@ def deliver(run: FoundRun, name: str, parameters: dict[str, Any], timeout: float
             request, waited = delivery.request(), time.monotonic() - started
             if request and (not request.is_open or waited >= timeout):
                 return request
-            if waited >= (timeout or _PICKUP_SECONDS) and not request:
+            if waited >= (timeout or PICKUP_SECONDS) and not request:
                 outcome = "it was withdrawn" if delivery.withdraw() else "it may still be obeyed"
                 raise CommandError(f"the run did not answer the command in time; {outcome}")
             time.sleep(_POLL_SECONDS)

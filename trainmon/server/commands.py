@@ -4,7 +4,7 @@ import asyncio
 import difflib
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -53,15 +53,7 @@ def add_route(
             raise HTTPException(409, str(error)) from None
         except TooManyRequestsError as error:
             raise HTTPException(429, str(error)) from None
-        began = time.monotonic()
-        while request.is_open and (waited := time.monotonic() - began) < wait:
-            if closing.is_set():
-                wait = 0  # one last look: the answer to a stop comes just before the exit
-            else:
-                # Quick to see a quick outcome, and cheap while many wait for a long one.
-                await asyncio.sleep(min(0.01 + waited / 10, 0.25, wait - waited))
-            request = requests.get(request.id) or request
-        return answer(request)
+        return await outcome(request, requests.get, wait, closing)
 
 
 async def read_inputs(http: HttpRequest, command: Command) -> tuple[Mapping[str, Any], float]:
@@ -79,7 +71,18 @@ async def read_inputs(http: HttpRequest, command: Command) -> tuple[Mapping[str,
         raise HTTPException(422, str(error)) from None
 
 
-def answer(request: Request) -> Response:
+async def outcome(
+    request: Request, look_up: Callable[[str], Request | None], wait: float, closing: asyncio.Event
+) -> Response:
+    """The request once it is settled, or as it stands after `wait` seconds."""
+    began = time.monotonic()
+    while request.is_open and (waited := time.monotonic() - began) < wait:
+        if closing.is_set():
+            wait = 0  # one last look: the answer to a stop comes just before the exit
+        else:
+            # Quick to see a quick outcome, and cheap while many wait for a long one.
+            await asyncio.sleep(min(0.01 + waited / 10, 0.25, wait - waited))
+        request = look_up(request.id) or request
     return StrictJson(asdict(request), {"done": 200, "failed": 500}.get(request.state, 202))
 
 

@@ -73,7 +73,7 @@ class AppServer(ABC):
             raise
 
     def __exit__(self, *exc_info: object) -> None:
-        self._is_exiting, self._budget.applies = self._is_paced, False
+        self._is_exiting, self._budget.applies = True, False
         if self._thread.is_alive():  # not in a forked child, which shares the loop's descriptors
             with contextlib.suppress(RuntimeError):  # the loop has died meanwhile
                 if self._loop:

@@ -1,0 +1,1 @@
+"""`trainmon ui`: one server for all the runs in the run directory."""
