@@ -88,18 +88,17 @@ WRITES = st.lists(st.lists(VALUES, min_size=1, max_size=12), min_size=1, max_siz
 @given(
     attempts=st.lists(st.tuples(st.floats(0.01, 1), WRITES), min_size=1, max_size=3),
     appends=st.integers(1, 4),
-    small_bytes=st.sampled_from([0, 10**6]),
+    small=st.sampled_from([0, 10**6]),
     first=st.integers(0, 20),
     span=st.integers(0, 100),
     points=st.sampled_from([2, 5, 1000]),
 )
-def test_both_readers_agree_with_a_plain_account(
-    attempts, appends, small_bytes, first, span, points
-):
+def test_both_readers_agree_with_a_plain_account(attempts, appends, small, first, span, points):
     expected, process = {}, None
     with (
         mock.patch.object(writer, "LOG_APPENDS", appends),
-        mock.patch.multiple(segments, SUMMARY_WIDTH=4, SMALL_SEGMENT_BYTES=small_bytes),
+        mock.patch("trainmon.runtime.history.points._POINTS_AT_ONCE", 7),
+        mock.patch.multiple(segments, SUMMARY_WIDTH=4, SMALL_SEGMENT_VALUES=small),
     ):
         for share, writes in attempts:
             if process:
@@ -199,7 +198,7 @@ def test_a_reader_follows_a_seal_that_takes_its_log_away(monkeypatch):
 def test_past_the_cap_the_oldest_steps_are_thinned_and_every_spike_stays(monkeypatch):
     monkeypatch.setattr(cap, "MAX_RUN_BYTES", 100_000)
     monkeypatch.setattr(writer, "LOG_APPENDS", 1)
-    monkeypatch.setattr(segments, "SMALL_SEGMENT_BYTES", 0)
+    monkeypatch.setattr(segments, "SMALL_SEGMENT_VALUES", 0)
     values = np.random.default_rng(0).random(200_000)
     spikes = {step: (-1) ** step * 9.0 for step in range(5, 200_000, 9001)}
     values[np.array([*spikes]) - 1], values[12_344] = list(spikes.values()), math.nan

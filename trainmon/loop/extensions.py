@@ -43,7 +43,7 @@ def watch_device(run: Run, intents: Intents) -> None:
 def relieve_backlog(run: Run, intents: Intents) -> None:
     """A loop that does little but record outruns the history's heartbeat, and hogs the GIL."""
     share = run.backlog.size_bytes / MAX_BACKLOG_BYTES if run.backlog else 0.0
-    if 1 / 8 < share < 1:
+    if 1 / 32 < share < 1:
         run.hurry_history(CATCH_UP_SECONDS if share > 1 / 2 else 0.0)
 
 

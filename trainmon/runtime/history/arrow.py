@@ -62,7 +62,9 @@ class Packed(NamedTuple):
         lengths, sources = lengths[kept], (self.length.cumsum() - self.length + skipped)[kept]
         starts, count = lengths.cumsum() - lengths, np.arange(lengths.sum())
         steps = ((self.first_step + skipped)[kept] - starts).repeat(lengths) + count
-        values = self.values[(sources - starts).repeat(lengths) + count]
+        is_as_stored = np.array_equal(sources, starts)
+        places = slice(len(count)) if is_as_stored else (sources - starts).repeat(lengths) + count
+        values = self.values[places]
         return latest(Points(self.series[kept].repeat(lengths), steps, values))
 
 

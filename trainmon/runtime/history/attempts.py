@@ -6,7 +6,10 @@ imports NumPy or pyarrow, so that the command starts quickly.
 
 import re
 import shutil
+from bisect import bisect_left
 from dataclasses import asdict, dataclass, fields, replace
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -144,9 +147,10 @@ class RunHistory:
 
     def _parent(self, child: Attempt) -> Attempt | None:
         """Where the checkpoint's writer kept no history, the latest attempt that may lead to it."""
-        earlier = [a for a in reversed(self.family) if a.number < child.number]
-        writers = [a for a in earlier if a.process_id == child.parent]
-        return next(iter(writers or (a for a in earlier if a.first_step < child.first_step)), None)
+        earlier = self.family[: bisect_left(self.family, child.number, key=attrgetter("number"))]
+        writers = (a for a in reversed(earlier) if a.process_id == child.parent)
+        others = (a for a in reversed(earlier) if a.first_step < child.first_step)
+        return next(chain(writers, others), None)
 
 
 def history_folder() -> Path:

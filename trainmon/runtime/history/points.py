@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+_POINTS_AT_ONCE = 2**17
 _NO_STEP = np.iinfo(np.int64).max
 
 
@@ -72,6 +73,13 @@ def as_buckets(points: Points) -> Buckets:
     return Buckets(
         points.series, step, step, is_finite, value, value, step, value, step, ~is_finite, step
     )
+
+
+def summarize(points: Points, width: int) -> Buckets:
+    """A part at a time, because that takes several times the memory of the points."""
+    starts = range(0, len(points.step) or 1, _POINTS_AT_ONCE)
+    parts = (Points(*(c[start : start + _POINTS_AT_ONCE] for c in points)) for start in starts)
+    return widen(join([widen(as_buckets(part), width) for part in parts]), width)
 
 
 def extremes(buckets: Buckets) -> Points:

@@ -20,6 +20,7 @@ from trainmon.runtime.history.points import (
     latest,
     select,
     slices,
+    summarize,
     widen,
 )
 from trainmon.runtime.history.segments import Contents, Segment
@@ -98,7 +99,8 @@ def curves(
     def read() -> dict[str, Any]:
         numbered = Names(None if names is None else {*names, TIMESTAMP, STEP_SECONDS})
         parts = history.parts()
-        sources = list(_sources(parts, numbered, first or 0))
+        tail_begins = first // width * width if first and width else 0
+        sources = list(_sources(parts, numbered, tail_begins))
         run_begins = parts[0].attempt.first_step
         ends = [end for source in sources if (end := source.last_step) is not None]
         start = max(first or 0, run_begins)
@@ -151,7 +153,7 @@ class _Source(NamedTuple):
         if isinstance(data, Segment) and (data.last_step < first or last < data.first_step):
             return None
         if isinstance(data, Packed) or not (data.is_thinned or self._has_summary_for(data, width)):
-            return widen(as_buckets(self.points(names, first, last)), width)
+            return summarize(self.points(names, first, last), width)
         summary = data.summary(names)
         summary = select(summary, (first <= summary.last_step) & (summary.step <= last))
         is_whole = summary.last_step <= self.cut

@@ -16,11 +16,11 @@ from pathlib import Path
 from trainmon.runtime.directory import files
 from trainmon.runtime.history import arrow
 from trainmon.runtime.history.arrow import Names, Packed
-from trainmon.runtime.history.points import Buckets, as_buckets, join, widen
+from trainmon.runtime.history.points import Buckets, join, latest, summarize, widen
 
 SUMMARY_WIDTH = 128
 # A smaller segment is sealed again with the next log, so that a slow run has few files.
-SMALL_SEGMENT_BYTES = 2**20
+SMALL_SEGMENT_VALUES = 2**17
 
 _LOG = re.compile(r"log-([1-9]\d*)\.arrows")
 _SUMMARY = re.compile(r"summary-(\d+)-(\d+)-steps-(\d+)-(\d+)-by-([1-9]\d*)\.arrows")
@@ -86,11 +86,9 @@ class Contents:
     def next_log(self) -> int:
         return max([0, *self.logs, *(segment.last_log for segment in self.segments)]) + 1
 
-    def logged(self, names: Names, after: Sequence[str] = ()) -> Packed:
-        file_names = [*after, *map(log_name, self.logs)]
-        return arrow.decode_stretches(
-            [files.read_bytes(self.folder / n) for n in file_names], names
-        )
+    def logged(self, names: Names) -> Packed:
+        logs = [files.read_bytes(self.folder / log_name(number)) for number in self.logs]
+        return arrow.decode_stretches(logs, names)
 
 
 def log_name(number: int) -> str:
@@ -101,14 +99,16 @@ def seal(folder: Path) -> None:
     """Only for an attempt that nobody else writes to."""
     contents, names = Contents.of(folder), Names()
     if contents.logs:
-        small = [last for last in contents.segments[-1:] if _is_small(last)]
-        points = contents.logged(names, after=[last.steps_name for last in small]).points()
+        logged = contents.logged(names)
+        small = [last for last in contents.segments[-1:] if _is_small(last, len(names.numbers))]
+        points = join([*(last.stretches(names).points() for last in small), logged.points()])
+        points = latest(points) if small else points
         if len(points.step):
             logs = small[0].first_log if small else contents.logs[0], contents.logs[-1]
             steps = int(points.step.min()), int(points.step.max())
             segment = Segment(folder, *logs, *steps, SUMMARY_WIDTH)
             files.replace_durably(folder / segment.steps_name, arrow.encode_points(points, names))
-            _write_summary(segment, as_buckets(points), names)
+            _write_summary(segment, summarize(points, segment.width), names)
     _remove_leftovers(folder)
 
 
@@ -126,9 +126,9 @@ def coarsen(neighbours: Sequence[Segment]) -> None:
     _remove_leftovers(first.folder)
 
 
-def _is_small(segment: Segment) -> bool:
-    path = segment.folder / segment.steps_name
-    return not segment.is_thinned and path.stat().st_size < SMALL_SEGMENT_BYTES
+def _is_small(segment: Segment, series: int) -> bool:
+    values = (segment.last_step - segment.first_step + 1) * series
+    return not segment.is_thinned and values < SMALL_SEGMENT_VALUES
 
 
 def _write_summary(segment: Segment, buckets: Buckets, names: Names) -> None:

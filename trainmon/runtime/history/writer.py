@@ -18,7 +18,7 @@ from trainmon.runtime.history.event_log import EVENTS, append_events
 from trainmon.runtime.history.segments import Contents, log_name, seal
 
 # A reader takes in the whole log, so it is sealed at the first of these.
-LOG_BYTES = 8 * 2**20
+LOG_BYTES = 4 * 2**20
 LOG_APPENDS = 300
 
 
