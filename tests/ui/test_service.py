@@ -11,6 +11,7 @@ import sys
 import threading
 import webbrowser
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -21,6 +22,7 @@ import pytest
 from tests.runs import change_owner
 from tests.support import ROOT, eventually
 from tests.ui.support import Published
+from trainmon.cli.ui import introduction
 from trainmon.runs.errors import CommandError
 from trainmon.runtime.directory import files
 from trainmon.ui import service
@@ -97,6 +99,12 @@ def test_a_second_one_points_to_the_first(trainmon, ui):
         assert (result.code, "already serves" in result.out) == (0, True)
         assert f"{ui.url}/\n" in result.out
         assert ui.token not in result.out
+
+
+def test_it_says_so_when_it_is_open_to_others(ui):
+    lines = introduction(replace(ui, public_url="http://login1:18660", token=None)).splitlines()
+    assert lines[2] == "Open to the network, in plain HTTP, at http://login1:18660/"
+    assert lines[4].startswith("The token is off")
 
 
 def test_a_port_in_use_is_an_error_only_if_it_was_asked_for(refusal, monkeypatch):

@@ -64,6 +64,17 @@ def test_pages_have_every_run_once_and_the_chosen_from_any_page(client, names, m
     assert [run["name"] for run in listing["chosen"]] == ["e"]
 
 
+@pytest.mark.parametrize("damage", [{"eta_seconds": float("nan")}, {"phase": []}, {"step": "x"}])
+def test_a_damaged_status_costs_only_its_own_row(names, damage):
+    Published("good")
+    Published("torn", **damage)
+    assert names() == names(search="live") == ["good"]
+
+
+def test_the_routes_describe_themselves(client):
+    assert "/runs/{key}/stop" in client.get("/openapi.json").json()["paths"]
+
+
 def test_runs_of_the_released_version_have_rows_and_pages(client, run_dir):
     shutil.copytree(ROOT / "tests/compat/stored/0.1.0/run-directory", run_dir, dirs_exist_ok=True)
     runs = client.get("/runs").json()["runs"]

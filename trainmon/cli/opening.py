@@ -10,7 +10,7 @@ from trainmon.cli.browser import Page
 from trainmon.cli.ui import introduction, until_stopped, wait
 from trainmon.runs.errors import CommandError
 from trainmon.runs.find import find_run
-from trainmon.runs.found import FoundRun, RunAtAddress, RunInFolder
+from trainmon.runs.found import LocalRun, RunAtAddress, RunInFolder
 from trainmon.runtime.directory.layout import RunDirectory
 from trainmon.runtime.terminal.text import printable
 from trainmon.ui.presence import Presence, running_here
@@ -22,14 +22,15 @@ def open_run(wanted: str | None, as_json: bool) -> None:
     if wanted is None and sum(run.state() == "live" for run in RunDirectory().unfinished()) > 1:
         return _open_in_ui("", as_json)
     run = find_run(wanted, or_latest=True)
+    if isinstance(run, RunAtAddress):
+        url = f"{run.connect().url}/"
+        return _open(Page(url, socket.gethostname(), run.token, RunDirectory().runs), as_json)
     if page := _own_page(run):
         return _open(page, as_json)
-    return _open_in_ui(f"runs/{run.observe().key}/", as_json)
+    return _open_in_ui(f"runs/{(run.read() or run.observe()).key}/", as_json)
 
 
-def _own_page(run: FoundRun) -> Page | None:
-    if isinstance(run, RunAtAddress):
-        return Page(f"{run.connect().url}/", socket.gethostname(), run.token, RunDirectory().runs)
+def _own_page(run: LocalRun) -> Page | None:
     if isinstance(run, RunInFolder):
         with suppress(CommandError):  # it has ended, or its port is out of reach
             client, folder = run.connect(), run.published

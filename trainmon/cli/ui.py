@@ -38,6 +38,8 @@ def ui(
 
 def introduction(ui: Presence, does: str = "serves", page: str = "") -> str:
     lines = [f"trainmon ui {does} the runs in {RunDirectory().path}", f"  {ui.url}/{page}"]
+    if ui.public_url != ui.url:
+        lines.append(f"Open to the network, in plain HTTP, at {ui.public_url}/{page}")
     if tunnel := tunnel_to(ui.url, ui.owner.host):
         lines.append(f"From your own machine: {tunnel}")
     if ui.token:

@@ -6,7 +6,7 @@ This uses pydantic's core alone: importing the rest would add half to `trainmon 
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from functools import cache
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic_core import SchemaValidator, core_schema
 
@@ -42,5 +42,6 @@ def _schema(hint: Any) -> Any:
         return core_schema.tuple_variable_schema(_schema(arguments[0]))
     if type(None) in arguments:
         return core_schema.nullable_schema(_schema(arguments[0]))
-    # A Literal takes any value, as a newer run may have more kinds of events.
+    if Literal in (origin, *map(get_origin, arguments)):
+        return core_schema.str_schema()  # any, as a newer run may have more kinds of events
     return {"type": hint.__name__ if hint in (bool, float, int, str) else "any"}

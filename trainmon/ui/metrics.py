@@ -15,6 +15,7 @@ from prometheus_client.core import Metric as Family
 from trainmon.core.status import Status
 from trainmon.runs.found import RunInFolder
 from trainmon.runtime.directory.layout import SUMMARY, PublishedRun, RunDirectory, written_time
+from trainmon.runtime.directory.owner import Owner
 from trainmon.runtime.once import Once
 from trainmon.server.exposition import StatusCollector
 
@@ -44,9 +45,11 @@ class Scrape:
 
 
 class AllMetrics:
-    def __init__(self, directory: RunDirectory, clock: Callable[[], float] = time.monotonic):
+    def __init__(
+        self, directory: RunDirectory, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self._directory, self._clock = directory, clock
-        self._shown: dict[str, _Shown] = {}  # by process_id
+        self._shown: dict[Owner, _Shown] = {}
         self._warn = Once()
 
     def scrape(self, *, by_prometheus: bool) -> Scrape:
@@ -65,14 +68,14 @@ class AllMetrics:
 
     def _runs(self) -> Iterator[tuple[Status, _Shown]]:
         folders = self._directory.unfinished(ended_within_seconds=MEMORY_SECONDS)
-        present = {folder.owner.process_id for folder in folders}
+        present = {folder.owner for folder in folders}
         self._shown = {key: shown for key, shown in self._shown.items() if key in present}
         for folder in self._worth_reading(folders):
-            shown = self._shown.get(folder.owner.process_id, _Shown())
+            shown = self._shown.get(folder.owner, _Shown())
             if self._clock() >= shown.leaves_at or not (seen := RunInFolder(folder).read_folder()):
                 continue
             if seen.state in ("live", "ended") and not seen.is_frozen:
-                yield seen.status, self._shown.setdefault(folder.owner.process_id, shown)
+                yield seen.status, self._shown.setdefault(folder.owner, shown)
 
     def _worth_reading(self, folders: list[PublishedRun]) -> Iterator[PublishedRun]:
         """The live, those that were shown before, and the latest of the other ends."""
@@ -80,11 +83,11 @@ class AllMetrics:
         for folder in folders:
             if ended_at := written_time(f"{folder.path}/{SUMMARY}"):
                 ends.append((ended_at, folder))
-            elif folder.owner.process_id in self._shown or folder.state() == "live":
+            elif folder.owner in self._shown or folder.state() == "live":
                 yield folder
         ends.sort(key=lambda end: end[0], reverse=True)
         for rank, (_, folder) in enumerate(ends):
-            if rank < MAX_MISSED_ENDS or folder.owner.process_id in self._shown:
+            if rank < MAX_MISSED_ENDS or folder.owner in self._shown:
                 yield folder
 
     def _families(self, status: Status, shown: _Shown) -> list[Family]:

@@ -19,6 +19,7 @@ _PROBE_SECONDS = 2.0
 class Presence:
     owner: Owner
     url: str
+    public_url: str  # another only where it listens on every interface
     token: str | None
 
     @property
@@ -34,7 +35,8 @@ class Presence:
         files.make_private_folder(self.folder)
         if self.token:
             files.replace(self.folder / TOKEN, self.token + "\n")
-        files.write_record(self.folder / ADDRESS, {"url": self.url, "owner": asdict(self.owner)})
+        address = {"url": self.url, "public_url": self.public_url, "owner": asdict(self.owner)}
+        files.write_record(self.folder / ADDRESS, address)
 
     def withdraw(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -73,4 +75,4 @@ def _published() -> Iterator[Presence]:
         with suppress(OSError, ValueError):
             token = files.read(_root() / name / TOKEN).strip()
         with suppress(KeyError, TypeError):
-            yield Presence(Owner(**record["owner"]), record["url"], token)
+            yield Presence(Owner(**record["owner"]), record["url"], record["public_url"], token)

@@ -32,7 +32,7 @@ def run_router(disk: Disk, relay: Relay, access: Access, closing: asyncio.Event)
 
     router.include_router(page_router(consult, access))
 
-    @router.get("")
+    @router.get("", include_in_schema=False)
     async def get_page_without_slash() -> Response:
         return assets.page()  # which mends its address. A redirect would lose a proxy's prefix
 
@@ -47,9 +47,9 @@ def run_router(disk: Disk, relay: Relay, access: Access, closing: asyncio.Event)
         raise HTTPException(404, "no such request is remembered")
 
     def add_command(name: str, command: Command) -> None:
-        guard = [Depends(access.require)]
-
-        @router.api_route(f"/{name}", methods=[command.method], dependencies=guard)
+        @router.api_route(
+            f"/{name}", methods=[command.method], name=name, dependencies=[Depends(access.require)]
+        )
         async def submit(key: str, http: HttpRequest) -> Response:
             parameters, wait = await read_inputs(http, command)
             shown = http.headers.get("trainmon-process")

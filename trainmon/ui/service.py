@@ -44,7 +44,7 @@ def serving(host: str = DEFAULT_HOST, port: int | None = None) -> Iterator[Prese
             raise CommandError(_why_not(host, error)) from None
         if port and server.port != port:  # a Prometheus or a tunnel counts on it
             raise CommandError(f"port {port} is in use: choose another, or leave out --port")
-        presence = Presence(owner, server.url, token)
+        presence = Presence(owner, server.url, server.public_url, token)
         stack.callback(_withdraw, presence)
         try:
             unless_hung(presence.publish)

@@ -1,7 +1,9 @@
 """The table of runs, a page at a time, so that an answer does not grow with the run directory."""
 
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from trainmon.runs.account import Account, short_ids
@@ -32,11 +34,6 @@ class Table:
         pages = max(1, math.ceil(len(found) / ROWS))
         number = min(number, pages)
         ids = dict(zip((run.key for run in runs), short_ids(runs), strict=True))
-
-        def row(run: Observation) -> dict[str, Any]:
-            # The events would be most of its size.
-            return status_json(run) | {"short_id": ids[run.key], "events": []}
-
         return {
             "directory": str(self._directory.path),
             "total": len(runs),
@@ -44,14 +41,25 @@ class Table:
             "found": len(found),
             "page": number,
             "pages": pages,
-            "runs": [row(run) for run in found[(number - 1) * ROWS :][:ROWS]],
-            "chosen": [row(run) for run in runs if run.key in chosen],
+            "runs": _rows(found[(number - 1) * ROWS :][:ROWS], ids),
+            "chosen": _rows([run for run in runs if run.key in chosen], ids),
         }
 
 
 def status_json(run: Observation) -> dict[str, Any]:
     """What `trainmon status --json` gives, and the process that a command would be meant for."""
     return run.to_json() | {"state": _state(run), "process_id": run.process_id}
+
+
+def _rows(runs: list[Observation], ids: Mapping[str, str]) -> list[dict[str, Any]]:
+    """Without their events, which would be most of the size."""
+    rows = []
+    for run in runs:
+        with suppress(TypeError, ValueError):  # a damaged status costs only its own row
+            row = status_json(run) | {"short_id": ids[run.key], "events": []}
+            json.dumps(row, allow_nan=False)
+            rows.append(row)
+    return rows
 
 
 def _state(run: Observation) -> RunState:
