@@ -104,6 +104,7 @@ def test_a_comparison_says_which_of_its_runs_are_gone(page, ui):
     run = Published("gpt")
     page.goto(f"{ui.url}/compare?run={run.key}&run=../../elsewhere")
     expect(page.get_by_role("alert")).to_have_text("The run directory lacks 1 chosen run.")
+    expect(page.locator("#compared")).to_contain_text("no history to draw")
     shutil.rmtree(run.folder.path)
     expect(page.get_by_role("link", name="table of runs")).to_be_visible()
 

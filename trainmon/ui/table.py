@@ -56,7 +56,8 @@ def _rows(runs: list[Observation], ids: Mapping[str, str]) -> list[dict[str, Any
     rows = []
     for run in runs:
         with suppress(TypeError, ValueError):  # a damaged status costs only its own row
-            row = status_json(run) | {"short_id": ids[run.key], "events": []}
+            row = status_json(run)
+            row |= {"events": [], "short_id": ids[run.key], "has_history": bool(run.history)}
             json.dumps(row, allow_nan=False)
             rows.append(row)
     return rows

@@ -29,7 +29,8 @@ class Compared {
     this.#link.style.setProperty("--tone", color);
     this.#remove.ariaLabel = `Remove ${label}`;
     fill(this.#link, label);
-    fill(this.#state, badge(run), html("small", {}, `step ${count(run.step)}`));
+    const about = joined(`step ${count(run.step)}`, !run.has_history && "no history to draw");
+    fill(this.#state, badge(run), html("small", {}, about));
   }
 }
 
