@@ -201,6 +201,7 @@ def test_a_resumed_run_shows_its_whole_life(page):
         assert corners(chart.locator(".saved")) == [(40, 0), (80, 0)]
         expect(page.locator("#events")).to_contain_text("Saved step 200")
         expect(page.locator("#details")).to_contain_text("/checkpoints/400")
+        expect(page.locator(".key li")).to_have_text(["Save", "Restart"])
         train(rec, 500, loss=0.5)
     expect(page.locator("#health")).to_have_text("Completed")
     expect_range(page, "loss", 0.5, 3)
@@ -315,6 +316,8 @@ def test_forty_scalars_on_a_phone_are_grouped_and_searchable(phone):
         rec.step(val_loss=1.0, **{"weight/new": 1.0})
         expect(card(phone, "weight/new")).to_be_visible()
         expect(focused).to_be_focused()
+        rec.step(**{"act/layer5": math.nan})
+        expect(phone.locator("summary", has_text="act")).to_contain_text("1 not always finite")
 
         phone.get_by_label("Find a chart").fill("Layer12")
         found = ["grad/layer12", "weight/layer12", "act/layer12"]

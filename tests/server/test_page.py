@@ -136,6 +136,8 @@ def test_without_a_token_it_shows_the_run_and_asks_until_the_token_is_right(page
             page.get_by_label("Token", exact=True).fill(token)
             page.keyboard.press("Enter")
         train_until_page_says(rec, page, "Evaluated at step")
+        expect(page.locator("#outcomes")).to_contain_text(": accuracy 0.75")
+        expect(page.locator("#events li").first).to_contain_text("accuracy 0.75")
         expect(card(page, "accuracy").locator("strong")).to_have_text("0.75")
         assert rec.status().counters.evaluations == 1
 
@@ -216,7 +218,7 @@ def test_a_run_that_cannot_be_reached_says_so_and_comes_back(page):
         page.context.set_offline(True)
         expect(page.locator("#health")).to_contain_text("be reached")
         expect(page.get_by_role("button", name="Checkpoint")).to_be_disabled()
-        expect(figure(page, "Progress")).to_contain_text("7 steps")
+        expect(figure(page, "Progress").locator(".value")).to_have_text("7")
         page.context.set_offline(False)
         expect(page.locator("#health")).to_have_text("Training")
         expect(page.get_by_role("button", name="Checkpoint")).to_be_enabled()

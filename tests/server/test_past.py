@@ -41,7 +41,7 @@ def hung_disk(monkeypatch):
         threads.append(threading.current_thread())
         release.wait()
 
-    monkeypatch.setattr(live, "_ask_history", hang)
+    monkeypatch.setattr(live, "_stored", hang)
     yield threads
     release.set()
 
@@ -70,7 +70,7 @@ def test_curves_come_from_the_history_in_the_shape_of_the_schema():
         "curves?first=-1",
         "curves?first=5&last=4",
         f"curves?last={2**53 + 1}",
-        "curves?" + "name=a&" * 201,
+        "curves?name=" + "a" * 301,
         "events?after=nan",
     ],
     ids=lambda query: query[:30],

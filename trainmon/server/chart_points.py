@@ -56,16 +56,17 @@ class ChartPoints:
         self.id = secrets.token_hex(8)
         self._readings = 0
         self.readings_per_point = 1
-        self.points: list[Point] = []
+        self.points: tuple[Point, ...] = ()  # immutable, so that a shallow copy is a snapshot
 
     def add(self, status: Status) -> None:
         point = _read(status)
+        earlier = self.points
         if self._readings % self.readings_per_point:
-            point = _join(self.points.pop(), point)
-        elif len(self.points) == MAX_POINTS:
-            self.points = list(map(_join, self.points[::2], self.points[1::2]))
+            earlier, point = earlier[:-1], _join(earlier[-1], point)
+        elif len(earlier) == MAX_POINTS:
+            earlier = tuple(map(_join, earlier[::2], earlier[1::2]))
             self.readings_per_point *= 2
-        self.points.append(point)
+        self.points = *earlier, point
         self._readings += 1
 
     def excerpt_json(self, start: int = 0) -> str:

@@ -1,10 +1,10 @@
 """What a run's own process supplies to its page: its past so far, and its last words."""
 
 import asyncio
+import copy
 import json
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, FastAPI, HTTPException, Query, Response
@@ -59,9 +59,9 @@ class LivePast:
         status = self.status()
         self.points.add(status)
         try:
-            work = self._reader.read_now(partial(_ask_history, status, _whole_run))
-            stored = await asyncio.wait_for(work, LAST_READ_SECONDS)
-            past = stored or _whole_run(self._memory())
+            memory = self._memory(status)
+            reading = self._reader.read_now(lambda: _whole_run(_stored(status) or memory))
+            past = await asyncio.wait_for(reading, LAST_READ_SECONDS)
         except Exception:
             past = b"null"
         return (
@@ -79,15 +79,15 @@ class LivePast:
             closed.cancel()
 
     async def _answer(self, question: Callable[[Source], bytes]) -> bytes:
+        memory = self._memory(status := self.status())
         try:
-            stored = await self._reader.read(partial(_ask_history, self.status(), question))
+            return await self._reader.read(lambda: question(_stored(status) or memory))
         except Exception as error:
             self._warn(f"the page can't read the history, and training goes on: {error!r}", "read")
-            stored = None
-        return stored or question(self._memory())
+            return question(memory)
 
-    def _memory(self) -> Source:
-        return MemorySource(self.status().to_json(), self.points)
+    def _memory(self, status: Status) -> Source:
+        return MemorySource(status.to_json(), copy.copy(self.points))
 
     async def _record(self) -> None:
         has_ended = False
@@ -134,7 +134,7 @@ def live_router(past: LivePast) -> APIRouter:
     return router
 
 
-def _ask_history(status: Status, question: Callable[[Source], bytes]) -> bytes | None:
+def _stored(status: Status) -> Source | None:
     """None unless the history is up to date. One that earlier processes left would stand still."""
     history = RunHistory.of(status.run_id, status.name)
     if history is None:
@@ -142,7 +142,7 @@ def _ask_history(status: Status, question: Callable[[Source], bytes]) -> bytes |
     written = (history.latest.status() or {}).get("timestamp_seconds", 0.0)
     if status.timestamp_seconds - written > min(STALE_SECONDS, status.elapsed_seconds):
         return None
-    return question(StoredSource(history))
+    return StoredSource(history)
 
 
 def _whole_run(source: Source) -> bytes:

@@ -15,7 +15,7 @@ from trainmon.server.sources import Selection, Source
 
 DEFAULT_POINTS = 500
 MAX_POINTS = 2000
-MAX_NAMES = 200
+MAX_NAME_CHARACTERS = 300
 MAX_STEP = 2**53  # past this, JavaScript can't count
 MAX_EVENTS = 10_000
 
@@ -41,14 +41,16 @@ def page_router(consult: Consult, access: Access) -> APIRouter:
     @router.get("/curves", response_model=Curves)
     async def get_curves(
         http: HttpRequest,
-        name: Annotated[list[str], Query(max_length=MAX_NAMES, description="Default: all.")] = [],  # noqa: B006 (FastAPI copies it)
+        name: Annotated[
+            str, Query(max_length=MAX_NAME_CHARACTERS, description="Only this series.")
+        ] = "",
         first: Annotated[int, Query(ge=0, le=MAX_STEP, description="The first step.")] = 0,
         last: Annotated[int, Query(ge=0, le=MAX_STEP, description="The last step.")] = MAX_STEP,
         points: Annotated[
             int, Query(ge=2, le=MAX_POINTS, description="The most buckets in a series.")
         ] = DEFAULT_POINTS,
         width: Annotated[
-            int, Query(ge=0, le=MAX_STEP, description="Steps per bucket. With 0, the fewest.")
+            int, Query(ge=0, le=MAX_STEP, description="Steps per bucket. With 0, as few as fit.")
         ] = 0,
     ) -> Response:
         """Each series over the whole run, in buckets of steps that keep their extremes."""
@@ -59,7 +61,7 @@ def page_router(consult: Consult, access: Access) -> APIRouter:
         if width:
             last = min(last, (first // width + points) * width - 1)
         end = last if last < MAX_STEP else None
-        selection = Selection(points, name or None, first or None, end, width or None)
+        selection = Selection(points, [name] if name else None, first or None, end, width or None)
         return await answer(http, lambda source: curves_json(source, selection))
 
     @router.get("/events", response_model=list[PastEvent])

@@ -6,16 +6,20 @@ import { arrange, fill, html } from "./dom.js";
 import { count } from "./format.js";
 import { grouped, seriesOf } from "./series.js";
 import { Toolbar } from "./toolbar.js";
+import { faultsOf } from "./trace.js";
 import { toggled, view } from "./view.js";
 
 const SETTLE_MS = 120; // a gesture draws from what is at hand, and fetches when it rests
+const FRAME_MS = 20;
 const MAX_OPEN_CHARTS = 30;
 const PHONE = matchMedia("(max-width: 36rem)");
 const NOTES = {
   coarse:
     "This run has no history to read, so the charts hold one reading a second since this process " +
     "started. What lasted a few steps may be missing.",
-  lacksDetail: "The steps of this range could not be fetched, so it is as coarse as the whole run.",
+  lacksDetail:
+    "The steps of this range could not be fetched, so it is coarse or incomplete. " +
+    "The command “trainmon open” shows them all, also after the run has ended.",
   noMatch: "No chart has that in its name.",
 };
 
@@ -24,13 +28,13 @@ export class Board {
   #toolbar = new Toolbar();
   #note = html("p", { class: "note" });
   #top = html("div", { class: "cards lead" });
-  #key = html("ul", { class: "key" });
   #charts = new Map();
   #groups = new Map();
   #shown = [];
   #histories = [];
   #fetching = Promise.resolve();
   #settling;
+  #drawing;
 
   constructor(element) {
     this.#element = element;
@@ -85,14 +89,31 @@ export class Board {
     this.#place(this.#top, wanted ? found : top);
     if (wanted) groups.clear();
     const sections = [...groups].map((group) => this.#group(...group, opensAll, focused));
-    arrange(this.#element, [this.#toolbar.element, this.#note, this.#top, ...sections, this.#key]);
+    arrange(this.#element, [this.#toolbar.element, this.#note, this.#top, ...sections]);
     if (focused !== document.activeElement) focused?.focus({ preventScroll: true });
 
-    // All are measured before any is drawn, so that the browser lays the page out once.
-    const widths = this.#shown.map((chart) => chart.card.clientWidth);
-    this.#shown.forEach((chart, i) => chart.draw(this.#histories, axis, widths[i]));
     fill(this.#note, found.length ? this.#caveat() : NOTES.noMatch);
-    fill(this.#key, ...this.#marks());
+    this.#drawCharts(axis);
+  }
+
+  /** Those on the screen at once, and the others one by one, so that gestures stay smooth. */
+  #drawCharts(axis) {
+    // All are measured before any is drawn, so that the browser lays the page out once.
+    const boxes = new Map(this.#shown.map((chart) => [chart, chart.card.getBoundingClientRect()]));
+    const draw = (chart) => chart.draw(this.#histories, axis, boxes.get(chart).width);
+    const isInSight = (chart) => boxes.get(chart).bottom > 0 && boxes.get(chart).top < innerHeight;
+    const waiting = this.#shown.filter((chart) => !isInSight(chart));
+    const drawNext = () => {
+      draw(waiting.shift());
+      goOn(0);
+    };
+    const goOn = (milliseconds) => {
+      this.#toolbar.showKey((mark) => this.#element.querySelector(`path.${mark}`));
+      clearTimeout(this.#drawing);
+      if (waiting.length) this.#drawing = setTimeout(drawNext, milliseconds);
+    };
+    this.#shown.filter(isInSight).forEach(draw);
+    goOn(FRAME_MS);
   }
 
   #place(parent, series) {
@@ -115,23 +136,22 @@ export class Board {
     const hasFocus = series.some(({ name }) => this.#charts.get(name)?.card.contains(focused));
     details.open =
       hasFocus || view.open.includes(title) || (opensAll && !view.closed.includes(title));
-    fill(details.firstChild, title, html("small", {}, count(series.length)));
+    const faulty = series.filter((one) => this.#hasFault(one)).length;
+    const warning = faulty && html("small", { "data-tone": "bad" }, `${faulty} not always finite`);
+    fill(details.firstChild, title, html("small", {}, count(series.length)), warning);
     this.#place(details.lastChild, details.open ? series : []);
     return details;
+  }
+
+  #hasFault(series) {
+    const faults = this.#histories.flatMap(({ curves }) => faultsOf(curves, series));
+    return faults.some(({ isPlaceholder }) => !isPlaceholder);
   }
 
   #caveat() {
     if (this.#histories.some((history) => history.lacksDetail)) return NOTES.lacksDetail;
     const isCoarse = ({ curves }) => curves.isCoarse && curves.lastStep;
     return this.#histories.some(isCoarse) && NOTES.coarse;
-  }
-
-  /** The key to those marks that the charts have. */
-  #marks() {
-    const marks = { saved: "Save", restart: "Restart", fault: "Not finite", gap: "Not recorded" };
-    return Object.entries(marks)
-      .filter(([name]) => this.#element.querySelector(`path.${name}`))
-      .map(([name, label]) => html("li", { "data-mark": name }, label));
   }
 }
 

@@ -10,7 +10,7 @@ import { Trace } from "./trace.js";
 import { toggled, view } from "./view.js";
 
 const MARGIN_PIXELS = 100; // of a card, around the plot
-const HEIGHT_WEIGHT = 0.15; // a pointer means a place along the axis more than a height
+const HEIGHT_WEIGHT = 0.4; // a pointer means a place along the axis more than a height
 
 export class Chart {
   axis;
@@ -42,9 +42,9 @@ export class Chart {
   }
 
   draw(histories, axis, cardPixels) {
-    const { name, title, format } = this.#series;
+    const { title, format } = this.#series;
     this.axis = axis;
-    this.#traces = histories.map((history) => new Trace(history, name, axis));
+    this.#traces = histories.map((history) => new Trace(history, this.#series, axis));
     const buckets = this.#traces.flatMap((trace) => trace.buckets);
     const [low, high] = extent(buckets.flatMap((bucket) => [bucket.low, bucket.high]));
     this.#log.hidden = !(low >= 0 && high > 0);
@@ -76,7 +76,7 @@ export class Chart {
 
   showCursor(position) {
     this.#cursor = position;
-    this.#drawCursor();
+    if (this.axis) this.#drawCursor(); // or it has yet to be drawn
   }
 
   dropCursor() {
@@ -153,7 +153,7 @@ export class Chart {
   #reading(trace, point) {
     const [value, caption] = point ? this.#describe(trace, point) : this.#describeLatest(trace);
     const { label } = trace.history;
-    if (value === null && label) return null;
+    if (label && !trace.last && value === null) return null; // this run lacks the series
     const name = label && html("span", { class: "run" }, label);
     const small = html("small", { title: caption }, caption);
     return html("p", inColorOf(trace), name, html("strong", {}, value ?? "–"), small);
@@ -170,13 +170,15 @@ export class Chart {
     return [format(value) ?? "not finite", caption];
   }
 
-  #describeLatest({ history, last, isSparse, faults }) {
+  #describeLatest({ history, last, isSparse, buckets, faults }) {
+    if (view.isZoomed && !buckets.length && !faults.length) return [null, "no value in this range"];
     const { kind, format, latest, note } = this.#series;
     const { status, curves } = history;
-    const known = status && latest(status);
+    const known = status ? latest(status) : null;
     const fault = faults.find(({ isPlaceholder }) => !isPlaceholder);
     const isScore = isSparse && kind === "scalar" && !curves.isCoarse;
     const caption = joined(
+      view.to !== null && !isScore && "latest",
       status && note?.(status),
       known === null && last?.count > 1 && `mean of the last ${count(last.count)}`,
       isScore && last.lastStep < curves.lastStep && `at step ${count(last.lastStep)}`,

@@ -79,7 +79,7 @@ function parseSeries(series) {
     high: series.high[i],
     highStep: series.high_step[i],
   }));
-  return { buckets, faults: series.not_finite.map(([step, count]) => ({ step, count })) };
+  return { buckets, faults: series.not_finite.map(([step]) => ({ step })) };
 }
 
 function interpolate(records, known, wanted, value) {

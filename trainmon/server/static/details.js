@@ -3,6 +3,8 @@
 import { byId, fill, html } from "./dom.js";
 import { bytes, duration, number } from "./format.js";
 
+const COMMIT_DIGITS = 12;
+
 export function showDetails({ status, events }, origin) {
   const { schedule, ranks } = status;
   const slowest = ranks?.slowest;
@@ -26,7 +28,7 @@ export function showDetails({ status, events }, origin) {
       Command: origin.command?.map(quoted).join(" "),
       Directory: origin.working_directory,
       Host: origin.host,
-      Commit: origin.git_commit,
+      Commit: origin.git_commit?.slice(0, COMMIT_DIGITS),
     }),
   );
 }

@@ -33,6 +33,7 @@ export const number = ifKnown((value, extra = 0) => {
 
 export const duration = ifKnown((seconds, extra = 0) => {
   if (seconds < 1e-6) return "0s";
+  if (seconds < 0.9995e-3) return `${digits(seconds * 1e6, 3 + extra)}µs`;
   if (seconds < 0.9995) return `${digits(seconds * 1000, 3 + extra)}ms`;
   if (seconds < 59.95 || extra) return `${digits(seconds, 3 + extra)}s`;
   const whole = Math.round(seconds);

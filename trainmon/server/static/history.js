@@ -44,7 +44,7 @@ export class History {
     const isFinal = this.isFinal;
     if (this.#isClosed || (isFinal && this.#hasFinal)) return;
     const known = { ...EVERYTHING, curves: this.#whole, whole: this.#whole };
-    const isNew = isFinal || this.#whole.lastStep === null;
+    const isNew = this.#whole.lastStep === null;
     const whole = await (isNew ? this.#fetch(EVERYTHING) : this.#follow(known));
     const events = await this.#followEvents(whole, isFinal);
     if (this.#isClosed) return;
@@ -121,12 +121,9 @@ export class History {
 
   /** The status tells when there are new events. Without one, new steps may mean so. */
   async #followEvents(whole, isFinal) {
-    const isAnew = isFinal || whole.revision !== this.#whole.revision;
-    const mark = this.status ? whole.gaps.length : whole.lastStep;
-    if (!isAnew && mark === this.#eventsReadAt && !this.#unstoredEvents().length) {
-      return this.#events;
-    }
-    const known = isAnew ? [] : this.#events;
+    const known = whole.revision === this.#whole.revision ? this.#events : [];
+    const mark = [whole.revision, isFinal, this.status ? whole.gaps.length : whole.lastStep].join();
+    if (mark === this.#eventsReadAt && !this.#unstoredEvents().length) return known;
     const later = await this.#get(`events?after=${known.at(-1)?.timestamp_seconds ?? 0}`);
     this.#eventsReadAt = mark;
     return [...known, ...later];

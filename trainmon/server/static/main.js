@@ -27,6 +27,7 @@ addEventListener("hashchange", () => takeTokenFromAddress() && location.reload()
 document.addEventListener("visibilitychange", () => wake());
 connectButtons(() => run.status, () => wake());
 board.show([run]);
+board.refresh(); // the longest read need not wait for the status
 watch();
 
 async function watch() {
@@ -95,7 +96,6 @@ async function nextTurn() {
 function showEnding() {
   run.close(ending.past);
   showRun(ending.status);
-  board.draw();
   board.refresh(); // to learn whether the zoomed range is complete
 }
 
@@ -105,6 +105,7 @@ function showRun(status) {
   run.isFinal = isOver(status.state);
   byId("metrics").href = status.state ? "../../metrics" : "metrics";
   showState(health(status), stateOf(status));
+  board.draw();
   showPast();
 }
 

@@ -15,9 +15,10 @@ const PHASES = Object.entries({
   startup: "Start-up",
   other: "Other",
 });
+const NO_TIME = PHASES.map(() => 0);
 
-export function showPhases({ status, whole }) {
-  const edges = runningTotals(whole, status);
+export function showPhases(history) {
+  const edges = runningTotals(history);
   const stride = Math.ceil(edges.length / COLUMNS);
   const kept = edges.filter((_, index) => index % stride === 0 || index === edges.length - 1);
   const totals = edges.at(-1);
@@ -36,27 +37,33 @@ export function showPhases({ status, whole }) {
 }
 
 /** The seconds in each phase, from the run's start to each reading. A process counts from zero. */
-function runningTotals(curves, status) {
+function runningTotals({ status, whole, events }) {
+  const restarts = whole.isCoarse ? [] : restartSteps(events);
+  const processAt = (step) => restarts.filter((restart) => restart < step).length;
   const readings = new Map();
   PHASES.forEach(([phase], index) => {
-    for (const { lastStep, high } of curves.series.get(`phase_seconds/${phase}`)?.buckets ?? []) {
-      if (!readings.has(lastStep)) readings.set(lastStep, PHASES.map(() => 0));
-      readings.get(lastStep)[index] = high;
+    for (const bucket of whole.series.get(`phase_seconds/${phase}`)?.buckets ?? []) {
+      if (processAt(bucket.step) !== processAt(bucket.lastStep)) continue;
+      if (!readings.has(bucket.lastStep)) readings.set(bucket.lastStep, [...NO_TIME]);
+      readings.get(bucket.lastStep)[index] = bucket.high;
     }
   });
-  const inOrder = [...readings].sort(([a], [b]) => a - b).map(([, seconds]) => seconds);
-  const now = PHASES.map(([phase]) => status.phase_seconds[phase] ?? 0);
-  // The history may have been read after the status, which must not look like a restart.
-  const isNewer = status.step > curves.lastStep || sum(now) >= sum(inOrder.at(-1) ?? []);
-  let earlier = PHASES.map(() => 0);
-  let previous = earlier;
-  const edges = [earlier];
-  for (const seconds of isNewer ? [...inOrder, now] : inOrder) {
-    if (sum(seconds) < sum(previous)) earlier = edges.at(-1);
+  const inOrder = [...readings].sort(([a], [b]) => a - b);
+  inOrder.push([Infinity, PHASES.map(([phase]) => status.phase_seconds[phase] ?? 0)]);
+
+  const edges = [NO_TIME];
+  let [process, earlier] = [0, NO_TIME];
+  for (const [step, seconds] of inOrder) {
+    if (processAt(step) !== process) [process, earlier] = [processAt(step), edges.at(-1)];
     edges.push(seconds.map((value, index) => earlier[index] + value));
-    previous = seconds;
   }
   return edges;
+}
+
+/** Leaves out a restart that a later one, from an older checkpoint, has undone. */
+function restartSteps(events) {
+  const steps = events.filter(({ kind }) => kind === "resume").map(({ step }) => step);
+  return steps.filter((step, index) => steps.slice(index).every((later) => later >= step));
 }
 
 function column(start, end, x, y) {

@@ -31,11 +31,13 @@ export const path = (name, d) => (d ? svg("path", { class: name, d }) : null);
 export const dots = (points) => points.map((point) => line([point])).join("");
 
 export const uprights = (places, height = 100) =>
-  places.map((place) => `M${place.toFixed(2)},0V${height}`).join("");
+  [...new Set(places.map(short))].map((place) => `M${place},0V${height}`).join("");
 
 // The empty stroke at the end shows a lone point as a dot.
 export const line = (points) => `M${points.map(pair).join("L")}h0`;
 
 export const area = (lower, upper) => `${line([...upper, ...lower.toReversed()])}Z`;
 
-const pair = (point) => point.map((value) => value.toFixed(2)).join();
+const pair = ([x, y]) => `${short(x)},${short(y)}`;
+
+const short = (place) => Math.round(place * 100) / 100;

@@ -33,7 +33,7 @@ export function seriesOf(histories) {
   const scalars = [...names].filter((name) => name.startsWith(SCALAR)).map(scalar);
   const pace = Object.keys(PACE).filter((name) => names.has(name));
   return [
-    ...scalars.toSorted((a, b) => isTrainingLoss(b.title) - isTrainingLoss(a.title)),
+    ...scalars.toSorted((a, b) => b.isLoss - a.isLoss),
     ...pace.map((name) => ({ name, kind: "pace", format: number, ...PACE[name] })),
   ];
 }
@@ -41,7 +41,7 @@ export function seriesOf(histories) {
 function scalar(name) {
   const title = name.slice(SCALAR.length);
   const latest = ({ scalars }) => (Object.hasOwn(scalars, title) ? scalars[title] : null);
-  return { name, kind: "scalar", title, format: number, latest };
+  return { name, kind: "scalar", title, format: number, latest, isLoss: isTrainingLoss(title) };
 }
 
 /** A few series are all on top. Of many, the rest go into groups by the start of their names. */

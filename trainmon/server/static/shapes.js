@@ -13,14 +13,15 @@ export function traceShapes(trace, x, y) {
   const edge = (stretch, side) =>
     stretch.map((bucket) => [x.place(at(bucket[`${side}Step`])), y.place(bucket[side])]);
   const middle = (stretch) => stretch.map((b) => [x.place(b.position), y.place(b.level)]);
-  const marks = (some) => uprights(some.map((fault) => x.place(fault.position)));
+  const places = (some) => some.map((fault) => x.place(fault.position));
+  const placeholders = places(faults.filter((fault) => fault.isPlaceholder));
   const isDotted = buckets.length <= MAX_DOTS;
   return svg(
     "g",
     inColorOf(trace),
     ...backdrop(trace, x),
-    path("placeholder", marks(faults.filter((fault) => fault.isPlaceholder))),
-    path("fault", marks(faults.filter((fault) => !fault.isPlaceholder))),
+    path("placeholder", dots(placeholders.map((place) => [place, 100]))),
+    path("fault", uprights(places(faults.filter((fault) => !fault.isPlaceholder)))),
     // The band's edges run through the extremes at their own steps, whatever the smoothing.
     path("band", stretches.map((s) => area(edge(s, "low"), edge(s, "high"))).join("")),
     path(isDotted ? "line thin" : "line", stretches.map((s) => line(middle(s))).join("")),

@@ -34,8 +34,11 @@ function progress({ step, total_steps: steps, epoch, total_epochs: epochs, progr
   const pass = epochs ? `epoch ${Math.min(epoch + 1, epochs)} of ${epochs}` : `epoch ${epoch + 1}`;
   return {
     label: "Progress",
-    value: percent(progress_ratio) ?? plural(step, "step"),
-    notes: [steps && `step ${count(step)} of ${count(steps)}`, (epoch || epochs) && pass],
+    value: percent(progress_ratio) ?? count(step),
+    notes: [
+      steps ? `step ${count(step)} of ${count(steps)}` : "steps so far",
+      (epoch || epochs) && pass,
+    ],
   };
 }
 

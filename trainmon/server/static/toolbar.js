@@ -6,6 +6,7 @@ import { KEYS_HELP } from "./gestures.js";
 import { view } from "./view.js";
 
 const FIND = "Find a chart";
+const MARKS = { saved: "Save", restart: "Restart", fault: "Not finite", gap: "Not recorded" };
 
 export class Toolbar {
   #axis;
@@ -16,12 +17,13 @@ export class Toolbar {
   #zoomOut = button("−", "Zoom out");
   #whole = button("All", "Show the whole run");
   #range = html("small", { class: "range" });
+  #key = html("ul", { class: "key", "aria-label": "Marks" });
 
   element = html(
     "div",
     { class: "toolbar", role: "group", "aria-label": "View" },
     this.#find,
-    this.#range,
+    html("div", { class: "captions" }, this.#range, this.#key),
     html("label", {}, "Smoothing", this.#smoothing),
     html("div", { class: "segments" }, ...Object.values(this.#axes)),
     html("div", { class: "segments" }, this.#zoomOut, this.#zoomIn, this.#whole),
@@ -49,6 +51,12 @@ export class Toolbar {
     const [unit, format] = axis.name === "step" ? ["Steps", count] : ["From", elapsed];
     const range = `${unit} ${format(axis.from)} to ${format(axis.to)}`;
     fill(this.#range, view.isZoomed ? range : "Drag across a chart to zoom");
+  }
+
+  /** Explains those marks for which `isDrawn` holds. */
+  showKey(isDrawn) {
+    const marks = Object.keys(MARKS).filter(isDrawn);
+    fill(this.#key, ...marks.map((mark) => html("li", { "data-mark": mark }, MARKS[mark])));
   }
 }
 

@@ -4,30 +4,27 @@ import { view } from "./view.js";
 
 const WIDEST_SMOOTHING = 0.04; // of the view's width
 const SPARSE = 0.5; // values for each step
-const NOTHING = { buckets: [], faults: [] };
 
 export class Trace {
   #points;
 
-  constructor(history, name, axis) {
+  constructor(history, series, axis) {
     const { curves } = history;
-    const { buckets, faults } = curves.series.get(name) ?? NOTHING;
+    const { buckets } = curves.series.get(series.name) ?? { buckets: [] };
     const at = (step) => axis.position(curves, step);
     const isInView = (first, last = first) => at(last) >= axis.from && at(first) <= axis.to;
     const shown = buckets.filter((bucket) => isInView(bucket.step, bucket.lastStep));
-    // What is infinite from the start, such as a best score so far, is a placeholder.
-    const finiteFrom = buckets.find((bucket) => bucket.count)?.step ?? Infinity;
 
     this.history = history;
     this.at = at;
     this.last = buckets.findLast((bucket) => bucket.count);
     this.gaps = curves.gaps.filter((gap) => isInView(gap.step, gap.lastStep));
-    this.faults = faults
+    this.faults = faultsOf(curves, series)
       .filter((fault) => isInView(fault.step))
-      .map(({ step }) => ({ step, position: at(step), isPlaceholder: step <= finiteFrom }));
+      .map((fault) => ({ ...fault, position: at(fault.step) }));
     /** Runs of buckets that the line joins. Each bucket has gained `position` and `level`. */
     this.stretches = unbroken(shown, this.gaps).map((stretch) =>
-      stretch.map((b) => ({ ...b, position: at((b.step + b.lastStep) / 2), level: b.mean })),
+      stretch.map((b) => ({ position: at((b.step + b.lastStep) / 2), level: b.mean, ...b })),
     );
     this.buckets = this.stretches.flat();
     this.isSparse = isSparse(buckets);
@@ -52,6 +49,13 @@ export class Trace {
       .concat(this.faults.map((fault) => ({ ...fault, value: null })))
       .sort((a, b) => a.step - b.step));
   }
+}
+
+/** What is not finite from the start, such as a best score so far, is only a placeholder. */
+export function faultsOf(curves, { name, isLoss }) {
+  const { buckets = [], faults = [] } = curves.series.get(name) ?? {};
+  const finiteFrom = buckets.find((bucket) => bucket.count)?.step ?? Infinity;
+  return faults.map(({ step }) => ({ step, isPlaceholder: !isLoss && step <= finiteFrom }));
 }
 
 /** The line breaks at a gap in the history, and where nothing was finite. */
