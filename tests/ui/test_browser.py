@@ -160,3 +160,13 @@ def test_long_texts_fit_on_a_phone(phone, ui):
     phone.get_by_role("button", name="Compare").tap()
     expect(phone.locator("#compared .badge")).to_have_text("Failed")
     assert phone.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_a_run_without_a_history_shows_its_values_and_no_empty_charts(page, ui):
+    with trainmon.Recorder("run", serve=False, history=False) as rec:
+        rec.step(loss=0.25)
+    page.goto(ui.url)
+    page.get_by_role("link", name="run", exact=True).click()
+    expect(page.locator(".note")).to_contain_text("no curves")
+    expect(card(page, "loss").locator("strong")).to_have_text("0.25")
+    expect(card(page, "loss").locator(".canvas")).to_be_hidden()

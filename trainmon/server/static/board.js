@@ -20,6 +20,7 @@ const NOTES = {
   lacksDetail:
     "The steps of this range could not be fetched, so it is coarse or incomplete. " +
     "The command “trainmon open” shows them all, also after the run has ended.",
+  bare: "Without a history there are no curves. These are the latest values.",
   noMatch: "No chart has that in its name.",
 };
 
@@ -79,6 +80,7 @@ export class Board {
     const [axis, series] = [this.#axis(), seriesOf(this.#histories)];
     const focused = document.activeElement;
     const { top, groups } = grouped(series);
+    this.#element.classList.toggle("bare", this.#isBare);
     const wanted = view.find.trim().toLowerCase();
     const found = series.filter(({ title }) => title.toLowerCase().includes(wanted));
     const opensAll = series.length <= MAX_OPEN_CHARTS && !PHONE.matches;
@@ -148,7 +150,13 @@ export class Board {
     return faults.some(({ isPlaceholder }) => !isPlaceholder);
   }
 
+  /** Seen from `trainmon ui`, a run without a history has not even the readings in memory. */
+  get #isBare() {
+    return this.#histories.every(({ curves }) => curves.isCoarse && curves.lastStep === null);
+  }
+
   #caveat() {
+    if (this.#isBare) return NOTES.bare;
     if (this.#histories.some((history) => history.lacksDetail)) return NOTES.lacksDetail;
     const isCoarse = ({ curves }) => curves.isCoarse && curves.lastStep;
     return this.#histories.some(isCoarse) && NOTES.coarse;

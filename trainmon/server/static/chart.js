@@ -171,7 +171,7 @@ export class Chart {
   }
 
   #describeLatest({ history, last, isSparse, buckets, faults }) {
-    if (view.isZoomed && !buckets.length && !faults.length) return [null, "no value in this range"];
+    if (last && !buckets.length && !faults.length) return [null, "no value in this range"];
     const { kind, format, latest, note } = this.#series;
     const { status, curves } = history;
     const known = status ? latest(status) : null;
