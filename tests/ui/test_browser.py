@@ -170,3 +170,19 @@ def test_a_run_without_a_history_shows_its_values_and_no_empty_charts(page, ui):
     expect(page.locator(".note")).to_contain_text("no curves")
     expect(card(page, "loss").locator("strong")).to_have_text("0.25")
     expect(card(page, "loss").locator(".canvas")).to_be_hidden()
+
+
+def test_a_reload_after_the_end_shows_the_whole_run(page, ui):
+    with trainmon.Recorder("run", serve=False, save=lambda step: f"/saved/{step}") as first:
+        first.step(loss=3.0)
+    rec = trainmon.Recorder("run", serve=False)
+    rec.load_state_dict(first.state_dict())
+    with rec:
+        rec.step(loss=2.0)
+    page.goto(ui.url)
+    page.get_by_role("link", name="run", exact=True).click()
+    expect(page.locator("#health")).to_have_text("Completed")
+    page.reload()
+    expect(page.get_by_role("img", name="loss by step: from 2 to 3")).to_be_visible()
+    expect(page.locator("#events")).to_contain_text("Saved step 1")
+    expect(page.locator("#details")).to_contain_text("/saved/1")
