@@ -17,6 +17,7 @@ from trainmon.core.intervals import Every
 from trainmon.integrations.attachment import Attachment, Method
 from trainmon.integrations.lightning_checkpoints import CheckpointWriter
 from trainmon.integrations.lightning_latest import Choice, follow
+from trainmon.integrations.lightning_metrics import Metrics, scalars_among
 from trainmon.integrations.lightning_unwinding import undone_if_unfinished
 from trainmon.loop.evaluator import CutShort
 from trainmon.runtime import loaders
@@ -45,7 +46,8 @@ class FitDriver:
         self._timer_seconds: float | None = getattr(trainer, "_val_check_time_interval", None)
         self._losses: list[torch.Tensor] = []
         self._samples: int | None = None
-        self._seen: dict[str, torch.Tensor] = {}  # the metrics that were last recorded
+        self._metrics = Metrics()
+        self._own_names: set[str] = set()  # of what `step()` was given, which no log replaces
         self._unlogged: Mapping[str, Any] = {}  # of the last step, if Lightning's loggers skip it
 
         attachment.wrap(trainer, "_run_stage", self._run_fit)
@@ -84,15 +86,16 @@ class FitDriver:
             session.refuse_evaluations("validation is off, or has no validation_step or loader")
         session.resume_at(trainer.global_step, trainer.current_epoch, self.stored)
         trainer.callback_metrics.update(self.stored.get("metrics", {}))
+        session.recall(self._metrics.news(self.stored.get("metrics", {})))
         self._writer.begin()
 
     def state_dict(self) -> dict[str, Any]:
         """Lightning stores no metrics, which schedulers and callbacks read at the epoch's end."""
         if not self._has_begun:
             return {}
-        metrics = self._logged()
+        metrics = scalars_among(self._trainer.callback_metrics)
         if self._unfinished == "batch" and self._trainer.is_last_batch:
-            metrics |= _scalars(self._epoch._results.metrics(on_step=False)["callback"])
+            metrics |= scalars_among(self._epoch._results.metrics(on_step=False)["callback"])
         # A callback that is listed before trainmon's may save a step that is not counted yet.
         unfinished = self._unfinished if self._session.step == self._trainer.global_step else None
         ours = {"unfinished": unfinished, "metrics": metrics, **self._writer.stamp}
@@ -150,11 +153,8 @@ class FitDriver:
             scale = trainer.accumulate_grad_batches / len(self._losses)
             loss = sum(self._losses[1:], self._losses[0]) * scale
         rate = trainer.optimizers[0].param_groups[0].get("lr") if trainer.optimizers else None
-        scalars = self._logged()
-        reserved = {name: scalars.pop(name) for name in ("samples", "tokens") if name in scalars}
-        scalars |= {k: v for k, v in (("loss", loss), ("learning_rate", rate)) if v is not None}
-        self._recorder.step(samples=self._samples, **scalars)
-        self._recorder.record(**reserved)
+        self._recorder.step(samples=self._samples, loss=loss, learning_rate=rate)
+        self._own_names = {n for n, v in (("loss", loss), ("learning_rate", rate)) if v is not None}
         self._samples, self._losses = None, []
         may_log = self._session.has_to_act and not self._logs.should_update_logs
         self._unlogged = self._logs.metrics["log"] if may_log else {}
@@ -229,7 +229,7 @@ class FitDriver:
             self._catch_up()
 
     def _fetch_and_train(self, plain: Method, fetcher: Any) -> None:
-        self._is_fetching = True
+        self._is_fetching, step = True, self._session.step
         self._session.begin_fetch()
         try:
             plain(fetcher)
@@ -238,6 +238,8 @@ class FitDriver:
                 self._session.fewest_batches_left(0)
             raise
         self._session.end_fetch(0)  # no hook has seen a batch that was None
+        if self._session.step > step:  # only now has every hook logged for it
+            self._record_logged()
 
     def _end_batch(self, plain: Method, fetcher: Any) -> None:
         """Lightning validates, if that is due, and then steps its plateau schedulers."""
@@ -264,8 +266,8 @@ class FitDriver:
             with self._session.evaluating(may_cut=True, loaders=data.flattened) as scores:
                 with undone_if_unfinished(trainer, self._session.warn):
                     results = plain()
-                scores |= {k: float(v) for each in results for k, v in _scalars(each).items()}
-                self._recorder.record(**self._logged())
+                scores |= {k: float(v) for each in results for k, v in scalars_among(each).items()}
+                self._record_logged()
         return scores
 
     def _end_pass(self, plain: Method) -> None:
@@ -285,7 +287,7 @@ class FitDriver:
         """This comes after every hook and scheduler, and before `current_epoch` goes up."""
         if self._unfinished == "schedulers":
             self._unfinished = "nothing"
-        self._recorder.record(**self._logged())
+        self._record_logged()
         stops_early = self._trainer.should_stop and self._fit._can_stop_early
         self._session.end_epoch("body_end", last=stops_early)
         self._log_if_due()
@@ -300,7 +302,7 @@ class FitDriver:
             savers_first = sorted(callbacks, key=lambda callback: callback not in savers)
             self._attachment.replace(self._trainer, "callbacks", savers_first)
         plain()
-        self._recorder.record(**self._logged())
+        self._record_logged()
 
     def _correct_progress(self, *, is_mid_epoch: bool) -> None:
         """From the counts that it stores, Lightning would skip an epoch's end or run it twice."""
@@ -333,10 +335,9 @@ class FitDriver:
         lengths = self._trainer.num_val_batches  # none, until Lightning has set up the loaders
         return bool(lengths) and not any(lengths)
 
-    def _logged(self) -> dict[str, torch.Tensor]:
-        """What is new. Lightning goes on showing a score until the next validation."""
-        before, self._seen = self._seen, _scalars(self._trainer.callback_metrics)
-        return {name: value for name, value in self._seen.items() if value is not before.get(name)}
+    def _record_logged(self) -> None:
+        news = self._metrics.news(self._trainer.callback_metrics)
+        self._recorder.record(**{k: v for k, v in news.items() if k not in self._own_names})
 
     def _validations(self) -> Every:
         trainer = self._trainer
@@ -345,8 +346,3 @@ class FitDriver:
         if trainer.val_check_batch in (trainer.num_training_batches, math.inf):
             return Every(epochs=(trainer.check_val_every_n_epoch or 1,))
         return Every(steps=(math.ceil(trainer.val_check_batch / trainer.accumulate_grad_batches),))
-
-
-def _scalars(metrics: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """Users also put things of their own among the metrics."""
-    return {k: v for k, v in metrics.items() if isinstance(v, torch.Tensor) and v.numel() == 1}

@@ -74,7 +74,7 @@ class TrainmonCallback(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._attachment.driver:
-            self.recorder.record(**_scalars(kwargs["logs"]))
+            self._attachment.driver.record(_scalars(kwargs["logs"]))
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._attachment.driver:
@@ -94,6 +94,7 @@ class _Driver:
         self._loss: Any = None  # of the step under way
         self._samples: int | None = None
         self._scores: dict[str, float] = {}
+        self._early_logs: dict[str, float] = {}  # of a step that is yet to be counted
         self._save_is_owed = False
         # The Trainer's call that logs, evaluates and saves. A resume may need it before any step.
         act = attachment.need(trainer, "_maybe_log_save_evaluate")
@@ -105,6 +106,13 @@ class _Driver:
 
     def save(self) -> None:
         self._do(log=self._session.log_is_due, save=True)
+
+    def record(self, logs: dict[str, float]) -> None:
+        """The Trainer logs a step before trainmon counts it."""
+        if self._trainer.state.global_step > self._session.step:
+            self._early_logs |= logs
+        else:
+            self._attachment.recorder.record(**logs)
 
     def evaluate(self) -> Mapping[str, float]:
         state = self._trainer.state
@@ -257,6 +265,8 @@ class _Driver:
         self._attachment.recorder.step(
             samples=self._samples, tokens=tokens, loss=self._loss, learning_rate=learning_rate
         )
+        logs, self._early_logs = self._early_logs, {}
+        self.record(logs)
 
     def _do(self, *, log: bool = False, evaluate: bool = False, save: bool = False) -> None:
         """Never evaluate and save in one call: save_strategy="best" would overrule the save."""

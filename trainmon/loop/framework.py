@@ -87,6 +87,11 @@ class FrameworkSession(PlainLoop):
         if epoch != place.epoch:
             run.position.follow(epoch, 0, None)
 
+    def recall(self, scalars: Mapping[str, Any]) -> None:
+        """Those of the checkpoint, for the status. The history has them at their own steps."""
+        for name, value in scalars.items():
+            self._run.scalars.recall(name, value)
+
     # Training.
 
     def begin_pass(

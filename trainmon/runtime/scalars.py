@@ -101,6 +101,12 @@ class Scalars:
         if name not in self._noted:
             self._may_repeat.discard(name)
 
+    def recall(self, name: str, value: Any) -> None:
+        """A latest value that belongs to no step."""
+        if self._has_room_for(name):
+            self._folded[name] = float(value.real)
+            self._noted.setdefault(name, [])
+
     def numbers(self) -> dict[str, float]:
         """The latest that were read. Safe on any thread."""
         last = {name: noted[-1:] for name, noted in self._noted.copy().items()}
