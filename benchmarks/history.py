@@ -27,7 +27,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 import trainmon
-from trainmon.runtime.history.attempts import find_history
+from trainmon.runs.find import find_history
 
 NAMES = ["loss", *(f"metric_{number}" for number in range(1, 20))]
 SPIKE = 99.0

@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from trainmon.core.actions import Due
     from trainmon.core.status import Status
     from trainmon.recorder import Recorder
+    from trainmon.runs.public import history
     from trainmon.runtime.checkpoints import Checkpoints
     from trainmon.runtime.counting import count_batches
-    from trainmon.runtime.history.public import history
 
 __all__ = ["Checkpoints", "Due", "Recorder", "Status", "__version__", "count_batches", "history"]
 
@@ -22,7 +22,7 @@ _HOMES = {
     "Recorder": "trainmon.recorder",
     "Status": "trainmon.core.status",
     "count_batches": "trainmon.runtime.counting",
-    "history": "trainmon.runtime.history.public",
+    "history": "trainmon.runs.public",
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any name

@@ -7,8 +7,8 @@ from pathlib import Path
 from numpy.testing import assert_array_equal
 
 import trainmon
+from trainmon.runs.find import find_history
 from trainmon.runtime.history import segments
-from trainmon.runtime.history.attempts import find_history
 from trainmon.runtime.history.reading import curves
 
 STORED = Path(__file__).with_name("history-files-1")

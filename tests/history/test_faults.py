@@ -13,9 +13,9 @@ import pytest
 import trainmon
 from tests.support import ROOT, eventually
 from trainmon.loop import extensions, outputs
+from trainmon.runs.find import find_history
 from trainmon.runtime.directory import files
 from trainmon.runtime.history import backlog
-from trainmon.runtime.history.attempts import find_history
 from trainmon.runtime.history.reading import curves
 
 
@@ -103,7 +103,9 @@ def test_a_history_that_is_deleted_comes_back(recorder, run_dir):
         train(rec, 5)
         eventually(lambda: shutil.rmtree(run_dir / "history", True) or not any(run_dir.glob("h*")))
         train(rec, 5)
-    assert trainmon.history("test")["loss"].tolist()[-5:] == [6, 7, 8, 9, 10]
+    assert trainmon.history("test")["loss"].tolist() == [6, 7, 8, 9, 10]
+    gaps = [(e["step"], e["last_step"]) for e in find_history("test").events() if "last_step" in e]
+    assert gaps == [(1, 5)]
 
 
 def test_a_pyarrow_that_does_not_load_costs_a_warning(recorder, monkeypatch, warnings):

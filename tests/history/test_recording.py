@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 
 import trainmon
 from tests.support import ROOT, program
-from trainmon.runtime.history.attempts import find_history
+from trainmon.runs.find import find_history
 from trainmon.runtime.history.origin import without_secrets
 from trainmon.runtime.history.reading import curves
 
@@ -58,17 +58,38 @@ def test_scores_stand_at_their_step_alone(recorder):
             rec.step(loss=step, rare=step if step == 4 else None)
             if step == 3:
                 with rec.evaluating():
-                    rec.record(own=torch.tensor(0.25), loss=-1)
+                    rec.record(own=torch.tensor(0.25), loss=-1, absent=None)
                     rec.record(own=0.5)
     history = trainmon.history("test")
     assert_array_equal(history["accuracy"], [NAN, 0.2, NAN, 0.4, NAN])
     assert_array_equal(history["own"], [NAN, NAN, 0.5, NAN, NAN])
     assert_array_equal(history["rare"], [NAN, NAN, NAN, 4, NAN])
-    assert history["loss"].tolist() == [1, 2, -1, 4, 5]
+    assert history["loss"].tolist() == [1, 2, 3, 4, 5]
+    assert_array_equal(history["eval_loss"], [NAN, NAN, -1, NAN, NAN])
     found = find_history("test")
     assert curves(found)["series"]["scalars/baseline"]["step"] == [0]
     scores = [(e["step"], e["scores"]) for e in found.events() if e["kind"] == "evaluate"]
     assert scores == [(2, {"accuracy": 0.2}), (3, {"own": 0.5, "loss": -1}), (4, {"accuracy": 0.4})]
+
+
+def test_a_score_that_is_called_loss_replaces_no_steps_loss_also_after_a_resume(recorder):
+    with recorder(evaluate=lambda step: {"loss": 0.5, "top": step % 2 or None}) as rec:
+        for loss in (1.0, 99.0):
+            rec.request_evaluation()
+            rec.step(loss=loss)
+        assert rec.status().scalars == {"loss": 0.5, "top": 1}
+        rec.step(loss=3.0)
+    with recorder() as resumed:
+        resumed.load_state_dict(rec.state_dict())
+        with resumed.evaluating():
+            resumed.record(loss=torch.tensor(0.25))
+    history = trainmon.history("test")
+    assert (history["loss"].tolist(), history["eval_loss"].tolist()) == (
+        [1, 99, 3],
+        [0.5, 0.5, 0.25],
+    )
+    scores = [event["scores"] for event in find_history("test").events() if "scores" in event]
+    assert scores == [{"loss": 0.5, "top": 1}, {"loss": 0.5}, {"loss": 0.25}]
 
 
 def test_every_kind_of_number_is_kept_exactly(recorder):
@@ -83,6 +104,7 @@ def test_every_kind_of_number_is_kept_exactly(recorder):
         torch.tensor(0.1),
         torch.tensor([2.5]).as_subclass(Lazy),
     ]
+    values += [torch.tensor(n).as_subclass(Lazy) for n in (np.float16(1), 100_001)]
     values += [1e-310, torch.tensor(7).as_subclass(Lazy), -math.inf, 1.7e308]
     with recorder() as rec:
         for value in values:
@@ -141,7 +163,7 @@ def test_it_can_be_turned_off(recorder, monkeypatch, run_dir, how):
         rec.step(loss=1.0)
     assert rec.status().scalars == {"loss": 1}
     assert not (run_dir / "history").exists()
-    with pytest.raises(LookupError, match="no run named 'test' has a history"):
+    with pytest.raises(LookupError, match="test has no history"):
         trainmon.history("test")
 
 
@@ -182,7 +204,15 @@ def test_it_keeps_the_command_and_the_scripts_commit_but_no_secret(tmp_path, run
             "--Token=abc wandb.api_key=k --db-password -x",
             "--Token=*** wandb.api_key=*** --db-password ***",
         ),
-        ("--data=https://me:pw@store/a@b", "--data=https://***@store/a@b"),
+        (
+            "https://me@store/a@b pg://u:p@ss@h pg://u:p/s@h",
+            "https://***@store/a@b pg://***@h pg://***@h",
+        ),
+        (
+            "https://h:80/a@b?n=1&api_key=z bot://12:AB/c",
+            "https://h:80/a@b?n=1&api_key=*** bot://***/c",
+        ),
+        ("++wandb.token=x --wandb-key x", "++wandb.token=*** --wandb-key ***"),
         ("--max-tokens 9 --eos-token </s> --use_auth_token --lr 1", None),
     ],
 )

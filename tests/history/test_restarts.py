@@ -2,13 +2,17 @@
 
 import json
 import os
+import shutil
 import time
 
 import pytest
+import torch
 
 import trainmon
+from trainmon.runs.account import all_runs
+from trainmon.runs.find import find_history
 from trainmon.runtime.directory.layout import RunDirectory
-from trainmon.runtime.history.attempts import all_histories, find_history, run_ids
+from trainmon.runtime.history.attempts import all_histories, run_ids
 from trainmon.runtime.history.reading import curves
 
 
@@ -98,12 +102,63 @@ def test_reusing_a_name_and_pruning_leave_the_earlier_run(attempt, run_dir):
     assert marks(earlier) == marks(earlier[:8].upper()) == "11"
 
 
-def test_a_run_that_is_not_there_or_not_the_only_one_is_named_as_such(attempt):
-    for name in ("Run", "RUN"):
+def test_a_branch_that_was_removed_is_not_made_up_from_another(attempt):
+    base = attempt(1, 2, name="base")
+    removed = attempt(2, 4, base[2], name="removed")
+    attempt(3, 5, base[2], name="other")
+    find_history("removed").remove()
+    attempt(4, 5, removed[4], name="later")
+    assert trainmon.history("later")["mark"].tolist() == [4]
+
+
+def test_steps_that_no_attempt_wrote_are_a_marked_gap(attempt):
+    attempt(3, 7, attempt(2, 5, attempt(1, 2)[2], history=False)[5])
+    found = find_history("test")
+    assert [[e["step"], e["last_step"]] for e in found.events() if e["kind"] == "gap"] == [[3, 5]]
+    assert curves(found)["gaps"] == [[3, 5]]
+
+
+def test_a_name_follows_a_restart_that_found_it_still_held(attempt, recorder):
+    with recorder() as rec:
+        rec.step(mark=1)
+        attempt(2, 3, rec.state_dict())
+        assert (marks("test"), marks("test-2")) == ("1", "122")
+    assert marks("test") == "122"
+
+
+def test_a_resume_that_fails_hides_neither_the_curve_nor_the_checkpoint(recorder, tmp_path):
+    def train(inputs):
+        state = {"model": torch.nn.Linear(inputs, 1)}
+        with recorder(state=state, checkpoints=tmp_path, total_steps=2) as rec:
+            for _ in rec.steps():
+                rec.step(mark=1)
+
+    train(1)
+    with pytest.raises(ValueError, match="model"):
+        train(2)
+    (seen,) = all_runs()
+    assert (marks(), seen.condition, seen.checkpoint().step) == ("11", "failed", 2)
+
+
+def test_an_attempt_of_a_newer_format_is_named_and_never_deleted(attempt):
+    attempt(2, 3, attempt(1, 2, name="old")[2], name="new")
+    path = find_history("new").latest.path / "attempt.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    with pytest.raises(LookupError, match="newer trainmon"):
+        trainmon.history("new")
+    with pytest.raises(OSError, match="newer trainmon"):
+        find_history("old").remove()
+    assert (path.exists(), marks("old")) == (True, "11")
+
+
+def test_a_run_that_is_not_there_or_not_the_only_one_is_named_as_such(attempt, run_dir):
+    for name in ("Run", "RUN", "seed:1", "kept"):
         attempt(1, 1, name=name)
-    with pytest.raises(LookupError, match=r"'run' could be any of 'Run' .*'RUN'"):
-        trainmon.history("run")
-    with pytest.raises(LookupError, match=r"no run named '\.\./x' .*the latest are 'RUN', 'Run'"):
-        trainmon.history("../x")
+    attempt(1, 1, name="kept", history=False)
+    shutil.rmtree(RunDirectory().folder("seed:1"))
+    assert marks("seed:1") == "1"
+    for wanted, cause in {"run": "any of", "../x": "no run named", "kept": "no history"}.items():
+        with pytest.raises(LookupError, match=cause):
+            trainmon.history(wanted)
     with pytest.raises(TypeError, match="name or id"):
         trainmon.history(None)

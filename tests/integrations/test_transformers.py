@@ -6,8 +6,10 @@ import pickle
 import shutil
 from importlib.metadata import version
 
+import numpy as np
 import pytest
 
+import trainmon
 from tests.integrations.support import terminate, warnings
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("frameworks")]
@@ -353,3 +355,9 @@ def test_added_later_and_idle_outside_training(hf, tmp_path):
     job.train()
     job.trainer.evaluate()
     assert (callback.recorder.status().counters.evaluations, job.checkpoints()) == (0, [2])
+
+
+def test_what_the_trainer_logs_stands_at_its_step(hf, tmp_path):
+    job = hf.job(tmp_path, {}, logging_strategy="steps", logging_steps=4)
+    history = trainmon.history(job.train().run_id)
+    assert history["step"][np.isfinite(history["grad_norm"])].tolist() == [4, 8]

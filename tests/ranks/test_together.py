@@ -4,7 +4,7 @@ import pytest
 
 import trainmon
 from tests.ranks.launch import logs, ranks, results
-from trainmon.runtime.history.attempts import find_history
+from trainmon.runs.find import find_history
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("two ranks")]
 

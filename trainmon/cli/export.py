@@ -8,8 +8,7 @@ from typing import Annotated
 import typer
 
 from trainmon.runs.errors import CommandError
-from trainmon.runs.find import find_run
-from trainmon.runs.found import RunAtAddress
+from trainmon.runs.find import find_history
 from trainmon.runtime.history.attempts import RunHistory
 from trainmon.runtime.inputs import expand_home, is_url
 from trainmon.runtime.terminal.text import printable
@@ -36,7 +35,7 @@ def export(
         context.fail("give either --events or --tensorboard")
     if tensorboard is not None and (not tensorboard.strip() or is_url(tensorboard)):
         context.fail("--tensorboard needs a folder")
-    history = _history_of(run)
+    history = find_history(run)
     try:
         if events:
             sys.stdout.writelines(json.dumps(event) + "\n" for event in history.events())
@@ -50,19 +49,6 @@ def export(
         raise
     except OSError as error:
         raise CommandError(f"can't export {history.name}: {error}") from None
-
-
-def _history_of(wanted: str | None) -> RunHistory:
-    run = find_run(wanted, or_latest=True)
-    if isinstance(run, RunAtAddress):
-        raise CommandError("a history is read from the run directory, so give a name or an id")
-    seen = run.read()
-    if seen is None or seen.history is None:
-        raise CommandError(
-            f"{run.name} has no history: it was started with history=False or by an earlier "
-            "trainmon, or has written none yet"
-        )
-    return seen.history
 
 
 def _to_tensorboard(history: RunHistory, folder: str) -> None:

@@ -17,7 +17,11 @@ _CELLS_AT_ONCE = 2**18
 
 # What a spreadsheet would take for a formula, a number or a date. A name that starts with the
 # apostrophe gets another, so that no two names become one.
-_NOT_TEXT = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|['\t\r\n]|\s*[\d.][\d\s.,:/%eE+-]*$")
+_NOT_TEXT = re.compile(
+    r"\s*[=+\-@#\uff1d\uff0b\uff0d\uff20]|['\t\r\n]|\s*[$€£(]*[\d.][\d\s.,:/%e+)-]*$"
+    r"|\s*(true|false)\s*$|\s*(jan|feb|mar|apr|may|jun|jul|aug|sept?|oct|nov|dec)[\s/-]*\d+$",
+    re.IGNORECASE,
+)
 _NEEDS_NO_QUOTES = re.compile(r"[\w./@'=+-]+")
 
 

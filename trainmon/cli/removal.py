@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from trainmon.runs.account import all_runs, run_by_key, short_ids
 from trainmon.runs.errors import CommandError
-from trainmon.runs.find import find_run, fold, is_address
+from trainmon.runs.find import find_local_run, fold
 from trainmon.runs.found import RunInFolder
 from trainmon.runs.observation import Observation
 from trainmon.runtime.directory.layout import RunDirectory, folder_name
@@ -35,9 +35,7 @@ def remove_runs(wanted: list[str]) -> Iterator[Removed]:
 
 
 def _choose(typed: str, runs: list[Observation]) -> Observation:
-    if is_address(typed):
-        raise CommandError("give the name or id of the run to remove, not an address")
-    seen = _require_over(find_run(typed).observe())
+    seen = _require_over(find_local_run(typed).observe())
     name, run_id = seen.status.name, seen.status.run_id
     # Elsewhere a name or a bare id means its latest run. That is too much of a guess to delete by.
     if fold(typed) in (fold(name), folder_name(name)):

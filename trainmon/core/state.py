@@ -77,6 +77,7 @@ class Extras(Stored):
     batch_size: Annotated[int, Field(ge=1, le=10**18)] | None = None
     owed: Owed = Owed()
     extensions: dict[str, Any] = {}
+    step_scalars: list[str] = []  # the names that `step()` has given
     process_id: str | None = None  # of the attempt that wrote it, whose history a resume continues
 
 

@@ -28,5 +28,7 @@ def scalars_among(metrics: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
 def _differs(tensor: torch.Tensor, earlier: torch.Tensor) -> bool:
     """Lightning copies a value when it is logged, and hands out a new view of it at each look."""
-    has_address = all(type(t) is torch.Tensor and (t.is_cpu or t.is_cuda or t.is_mps) for t in (tensor, earlier))
+    has_address = all(
+        type(t) is torch.Tensor and (t.is_cpu or t.is_cuda or t.is_mps) for t in (tensor, earlier)
+    )
     return tensor.data_ptr() != earlier.data_ptr() if has_address else tensor is not earlier

@@ -90,12 +90,11 @@ class Evaluator:
             evaluation.is_worth_finishing = True
             yield
 
-    def note_scores(self, names: Iterable[str]) -> None:
+    def note_scores(self, scalars: Mapping[str, object]) -> None:
         """What is recorded during an evaluation is among its scores."""
-        if self.current:
-            self.current.recorded |= dict.fromkeys(
-                filter(self._run.scalars.names.__contains__, names)
-            )
+        for name, value in scalars.items():
+            if self.current and value is not None and name in self._run.scalars.names:
+                self.current.recorded[name] = None
 
     def batches(self, iterable: Iterable[T]) -> Iterator[T]:
         """A pass within the evaluation: whole on every rank, or CutShort on every rank."""
@@ -197,7 +196,8 @@ class Evaluator:
                 )
             return {}
         for name, value in scores.items():
-            run.scalars.record(str(name), value, run.position.step)
+            run.record(str(name), value)
         run.read_tensors(wait=True)
         numbers = run.scalars.numbers()
-        return {name: numbers[name] for name in map(str, scores) if name in numbers}
+        given = (str(name) for name, value in scores.items() if value is not None)
+        return {name: numbers[name] for name in given if name in numbers}

@@ -11,7 +11,7 @@ from trainmon.loop.snapshot import snapshot
 from trainmon.runtime import cuda
 from trainmon.runtime.history.backlog import MAX_BACKLOG_BYTES
 
-CATCH_UP_SECONDS = 1.0
+CATCH_UP_SECONDS = 2.0
 
 
 class Extension(Protocol):

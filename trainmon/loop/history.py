@@ -11,12 +11,13 @@ import numpy as np
 
 from trainmon.core import events
 from trainmon.core.events import Stamped
-from trainmon.core.intervals import plural
 from trainmon.core.status import Status, json_number
 from trainmon.loop.outputs import HUNG_SECONDS, MAX_QUEUED
 from trainmon.loop.run import Run
+from trainmon.runtime import process
 from trainmon.runtime.history.attempts import Attempt, history_folder
 from trainmon.runtime.history.backlog import STEP_SECONDS, TIMESTAMP, Backlog, Stretches
+from trainmon.runtime.history.event_log import gap_event
 from trainmon.runtime.history.origin import Origin
 from trainmon.runtime.history.points import Array
 from trainmon.runtime.history.writer import Writer
@@ -41,8 +42,10 @@ class History:
         self.heartbeat_seconds: float | None = WRITE_SECONDS
         self._run, self._writer, self._warn = run, Writer(), warn
         self._origin = Origin.of_this_process(token)
+        self._asked_name = run.settings.name or process.script_name()
         self._git_commit: str | None = None
-        self._has_started = False
+        self._has_started = self._is_complete = False
+        self._written_step = 0
         self._unwritten: Backlog | None = None
         earlier = map(vars, run.outputs.recent.copy())  # such as a resume before the `with`
         self._events: deque[dict[str, Any]] = deque(earlier, maxlen=MAX_QUEUED)
@@ -56,6 +59,8 @@ class History:
 
     def write(self, happened: Sequence[Stamped], status: Status) -> None:
         self._events += filter(None, (_record(stamped, status) for stamped in happened))
+        if self._is_complete and not self._events:
+            return
         was_started = self._has_started
         if not was_started:
             # Until then the name may not be the run's own.
@@ -64,7 +69,9 @@ class History:
             self._has_started, self._git_commit = True, self._origin.git_commit()
         try:
             self._note_figures(status)
-            self._writer.open(self._attempt())
+            attempt = self._attempt()
+            if self._writer.open(attempt) and self._written_step > attempt.first_step:
+                self._note_gap(attempt.first_step + 1, self._written_step)  # it was deleted
             if self._unwritten:
                 self._write_values(self._unwritten)
             self._write_values(self._take_backlog())
@@ -72,6 +79,7 @@ class History:
                 self._writer.append_events(self._events)
                 self._events.clear()
             self._writer.write_status(status)
+            self._is_complete = status.phase == "ended"
             if was_started and status.phase != "ended":  # the loop waits for those two writes
                 self._writer.tidy()
         except OSError as error:
@@ -89,6 +97,7 @@ class History:
             return Attempt(
                 path=self._folder / run.id,
                 name=run.name,
+                asked_name=self._asked_name,
                 process_id=run.process_id,
                 host=run.host,
                 command=self._origin.command,
@@ -132,11 +141,18 @@ class History:
         if backlog.series:
             self._writer.append_values(backlog.series)
         self._unwritten = None
+        if steps := backlog.series.get(STEP_SECONDS):
+            self._written_step = steps.first_steps[-1] + steps.lengths[-1] - 1
         if backlog.lost:
-            first, last = backlog.lost
-            words = f"The history lacks {plural(last - first + 1, 'step')}: the disk took no more"
-            where = {"step": first, "last_step": last, "timestamp_seconds": time.time()}
-            self._events.append({"kind": "gap", **where, "text": words})
+            self._note_gap(*backlog.lost)
+
+    def _note_gap(self, first_step: int, last_step: int) -> None:
+        """Ahead of the events that wait, so that the run's end stays its last."""
+        at = self._events[0]["timestamp_seconds"] if self._events else time.time()
+        self._events.appendleft(gap := gap_event(first_step, last_step, at))
+        if self._warn.is_first(""):  # and the event's kind keeps it from following a hang's warning
+            words = f"{gap['text'].lower()}, as they could not be written or kept in {self._folder}"
+            self._run.outputs.post([events.Warned(words, self.name)])
 
 
 def _ends(backlog: Backlog, steps: Stretches) -> Array:

@@ -92,7 +92,7 @@ class _Queue:
         self._turn = threading.Condition()
         self._events: deque[Stamped] = deque(maxlen=MAX_QUEUED)
         self._is_closing = self._seems_stuck = False
-        self._sent, self._written = 1, 0
+        self._sent, self._written, self._given_up_on = 1, 0, 0
         self._patience_seconds = HUNG_SECONDS
         self._busy_since: float | None = None
         self._thread = threading.Thread(None, self._serve, "trainmon-output", [status], daemon=True)
@@ -116,7 +116,7 @@ class _Queue:
     def close(self) -> None:
         with self._turn:
             self._is_closing = True
-            self._wake(HUNG_SECONDS)
+            self._wake(0.0 if self._written < self._given_up_on else HUNG_SECONDS)
 
     def hangs(self) -> bool:
         """Waits for what was sent to be written, and tells whether the output is stuck.
@@ -126,6 +126,8 @@ class _Queue:
         with self._turn:
             sent, seconds = self._sent, self._patience_seconds - self._busy_seconds()
             is_written = self._turn.wait_for(lambda: self._written >= sent, seconds)
+            if self._patience_seconds >= HUNG_SECONDS and not is_written:
+                self._given_up_on = sent  # closing would wait as long again
             self._patience_seconds = 0.0
         if is_written and self._is_closing:
             self._thread.join()

@@ -156,7 +156,7 @@ class PlainLoop:
 
     def record(self, scalars: Mapping[str, Any]) -> None:
         for name, value in scalars.items():
-            self._run.scalars.record(name, value, self._run.position.step)
+            self._run.record(name, value)
         self._dispatcher.evaluator.note_scores(scalars)
 
     def own_save(self) -> AbstractContextManager[Saving]:

@@ -35,6 +35,7 @@ def dump(run: Run, dispatcher: Dispatcher) -> State:
                 batch_size=position.batch_size,
                 owed=run.control.owed(),
                 extensions=extensions,
+                step_scalars=sorted(run.scalars.of_steps.copy()),
                 process_id=run.process_id,
             ),
         )
@@ -57,6 +58,7 @@ def load(
     with run.controlling() as control:
         run.id, run.forecast = state.run_id, forecast
         run.first_step, run.parent_process_id = state.place.step, state.extras.process_id
+        run.scalars.of_steps.update(state.extras.step_scalars)
         run.position.move_to(state.place, state.extras)
         run.earlier_samples, run.earlier_tokens = state.samples, state.tokens
         run.resumed_from = state.history

@@ -168,6 +168,19 @@ class Run:
                 if self.backlog:
                     self.backlog.add(SCALARS + name, steps, values)
 
+    def record(self, name: str, value: Any) -> None:
+        """At the last step. An evaluation's `loss` must not replace that step's in the history."""
+        step = self.position.step
+        if self.timeline.pause != "evaluate" or name not in self.scalars.of_steps:
+            self.scalars.record(name, value, step)
+            return
+        self.read_tensors(wait=True)
+        self.fold()
+        if (score := self.scalars.recall(name, value)) is not None:
+            with self.lock:
+                if self.backlog:
+                    self.backlog.add(f"{SCALARS}eval_{name}", [step], [score])
+
     def read_tensors(self, *, wait: bool) -> None:
         """On the training thread only."""
         self.scalars.read_tensors(wait=wait)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -192,6 +192,8 @@ class Keeper:
 
     def _resume(self, found: Found) -> None:
         run, entry, contents = self._run, found.entry, found.contents
+        with suppress(KeyError, ValueError):  # so that a failure below is in this run's history
+            run.id = read_state(contents.entries[RECORDER].root).run_id
         self._store.check(found)
         state = read_state(contents.entries[RECORDER].root)
         self.is_exact = _REPLAY in contents.entries

@@ -7,7 +7,12 @@ from trainmon.runs.account import last_seen, run_by_key, run_id_of, run_of
 from trainmon.runs.errors import CommandError
 from trainmon.runs.found import FoundRun, LocalRun, RunAtAddress, RunInFolder
 from trainmon.runtime.directory.layout import PublishedRun, RunDirectory
-from trainmon.runtime.history.attempts import histories_meant
+from trainmon.runtime.history.attempts import (
+    RunHistory,
+    histories_meant,
+    history_folder,
+    unreadable_attempts,
+)
 from trainmon.runtime.inputs import variable
 
 _ADDRESS = re.compile(r"https?://.*|[^\s/]+:\d+(/.*)?", re.IGNORECASE)
@@ -22,13 +27,32 @@ def find_run(wanted: str | None, *, or_latest: bool = False) -> FoundRun:
         return _only_run(directory, or_latest)
     if (published := PublishedRun.at(directory.folder(wanted))) and not _is_blank(published):
         return RunInFolder(published)
-    if is_address(wanted):
+    if _ADDRESS.fullmatch(wanted.strip()) and not histories_meant(wanted):  # "seed:1" may be a name
         return _run_at(_url(wanted.strip()), _live(directory))
     return run_by_key(fold(wanted)) or _search(wanted, directory)
 
 
-def is_address(wanted: str) -> bool:
-    return bool(_ADDRESS.fullmatch(wanted.strip()))
+def find_local_run(wanted: str | None) -> LocalRun:
+    run = find_run(wanted, or_latest=True)
+    if isinstance(run, RunAtAddress):
+        raise CommandError("an address leads to no run directory, so give a name or an id")
+    return run
+
+
+def find_history(wanted: str | None) -> RunHistory:
+    run = find_local_run(wanted)
+    seen = run.read()
+    if seen is None and (earlier := histories_meant(run.name)):  # a restart is only starting
+        return earlier[0]
+    if seen and seen.history:
+        is_named = wanted is not None and fold(wanted) == fold(run.name) and seen.state != "live"
+        return seen.history.continuation() if is_named else seen.history
+    if seen and (unreadable := unreadable_attempts(history_folder() / seen.status.run_id)):
+        raise CommandError(f"{unreadable[-1]} is damaged, or from a newer trainmon")
+    raise CommandError(
+        f"{run.name} has no history: it was started with history=False or by an earlier "
+        "trainmon, or has written none yet"
+    )
 
 
 def fold(name: str) -> str:
@@ -36,7 +60,7 @@ def fold(name: str) -> str:
 
 
 def _search(wanted: str, directory: RunDirectory) -> LocalRun:
-    """As `trainmon.history` does, and also among the runs that keep no history."""
+    """Among the histories, and the runs that keep none."""
     histories, folders = histories_meant(wanted), directory.published()
     if exact := [history for history in histories if history.name == wanted]:
         return run_of(exact[0])

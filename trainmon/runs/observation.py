@@ -56,13 +56,22 @@ class Observation:
     def checkpoint(self) -> Checkpoint | None:
         """The one to go on from. A resumed process may not know its path, but the history does."""
         last = self.status.last_checkpoint
-        if last is None or last.path or self.history is None:
+        if (last and last.path) or self.history is None:
             return last
+        if last is None:
+            return self._last_saved() if len(self.history.attempts) > 1 else None
         for event in reversed(self.history.events()):
             is_of_it = event["kind"] in ("save", "resume") and event["step"] == last.step
             if is_of_it and isinstance(path := event.get("path"), str):
                 return replace(last, path=path)
         return last
+
+    def _last_saved(self) -> Checkpoint | None:
+        """By an earlier process, for one that failed while it resumed."""
+        for event in reversed(self.events()):
+            if event["kind"] == "save":
+                return Checkpoint(event["step"], event.get("path"), event["timestamp_seconds"])
+        return None
 
     def events(self) -> list[dict[str, Any]]:
         """Oldest first. Without a history, only the latest few are known."""

@@ -21,16 +21,16 @@ MAX_UNREAD = 1000  # of one name, on a device that can't be read without a wait
 
 @dataclass
 class _Batch:
-    """Values of one name that are all floats, or all tensors on one device."""
+    """Values of one name that are all floats, or all tensors of one device and dtype."""
 
-    device: object
+    kind: object  # None for floats
     steps: list[int] = field(default_factory=list)
     values: list[Any] = field(default_factory=list)
     download: Download | None = None
 
     def read(self, *, wait: bool) -> list[float] | None:
         """None while that would take a wait."""
-        if self.device is None:
+        if self.kind is None:
             return self.values
         if self.download:
             return self.download.values() if wait or self.download.has_arrived() else None
@@ -60,8 +60,9 @@ class Scalars:
         self._warn, self._on_tensor = warn, on_tensor
         # For each name, the steps and floats that `fold` has yet to take, laid end to end.
         self._noted: dict[str, list[Any]] = {}
-        # The same lists, for the names with nothing unread. The fast path adds to them directly.
+        # The same lists, for a step's names with nothing unread. The fast path adds to them.
         self.open: dict[str, list[Any]] = {}
+        self.of_steps: set[str] = set()  # the names that `step()` has given
         self.sees_tensors = False
         self._unread: dict[str, deque[_Batch]] = {}
         self._folded: dict[str, float] = {}
@@ -72,14 +73,13 @@ class Scalars:
     def names(self) -> KeysView[str]:
         return self._noted.keys()
 
-    def put(self, name: str, value: Any, step: int) -> None:
+    def put(self, name: str, value: Any, step: int, is_of_step: bool = True) -> None:
         """For `step()`, which gives a name once a step."""
-        noted = self.open.get(name)
-        if value is None or (noted is None and not self._has_room_for(name)):
+        if value is None or (name not in self._noted and not self._has_room_for(name)):
             return
         try:
             number = number_or_tensor(value)
-            if (is_float := type(number) is float) and noted is not None:
+            if (is_float := type(number) is float) and (noted := self.open.get(name)) is not None:
                 noted += step, number
                 return
             # A CUDA graph's next replay overwrites its outputs, and a user may reuse a tensor.
@@ -88,24 +88,36 @@ class Scalars:
             self._drop(name, error)
             return
         noted = self._noted.setdefault(name, [])
-        if is_float and name not in self._unread:
-            noted += step, number
-            self.open[name] = noted
+        if is_of_step:
+            self.of_steps.add(name)
+        if not is_float:
+            self._queue(name, number, step, [getattr(number, a, "") for a in ("device", "dtype")])
+        elif name in self._unread:
+            self._queue(name, number, step, None)
         else:
-            self._queue(name, number, step, None if is_float else getattr(number, "device", ""))
+            noted += step, number
+            if is_of_step:
+                self.open[name] = noted
 
     def record(self, name: str, value: Any, step: int) -> None:
         """Like `put`, but a step may get the name again, and then the later value stands."""
         self._may_repeat.add(name)  # first, as another thread may fold at any moment
-        self.put(name, value, step)
+        self.put(name, value, step, is_of_step=False)
         if name not in self._noted:
             self._may_repeat.discard(name)
 
-    def recall(self, name: str, value: Any) -> None:
-        """A latest value that belongs to no step."""
-        if self._has_room_for(name):
-            self._folded[name] = float(value.real)
-            self._noted.setdefault(name, [])
+    def recall(self, name: str, value: Any) -> float | None:
+        """A latest value that belongs to no step. It may wait, and a `fold` must come first."""
+        if value is None or (name not in self._noted and not self._has_room_for(name)):
+            return None
+        try:
+            number = number_or_tensor(value)
+            self._folded[name] = number if type(number) is float else float(number.item())
+        except Exception as error:
+            self._drop(name, error)
+            return None
+        self._noted.setdefault(name, [])
+        return self._folded[name]
 
     def numbers(self) -> dict[str, float]:
         """The latest that were read. Safe on any thread."""
@@ -136,7 +148,7 @@ class Scalars:
                     values = batch.read(wait=wait)
                 except Exception as error:
                     self._drop(name, error)
-                    batch.device, batch.steps, batch.values = None, [], []
+                    batch.kind, batch.steps, batch.values = None, [], []
                     values = []
                 if is_in_order := is_in_order and values is not None:
                     pairs = zip(batches.popleft().steps, values or (), strict=True)
@@ -144,11 +156,11 @@ class Scalars:
             if not batches:
                 del self._unread[name]
 
-    def _queue(self, name: str, value: Any, step: int, device: object) -> None:
+    def _queue(self, name: str, value: Any, step: int, kind: object) -> None:
         self.open.pop(name, None)
         batches = self._unread.setdefault(name, deque())
-        if not batches or batches[-1].download or batches[-1].device != device:
-            batches.append(_Batch(device))
+        if not batches or batches[-1].download or batches[-1].kind != kind:
+            batches.append(_Batch(kind))
         batch = batches[-1]
         if batch.steps[-1:] == [step]:
             del batch.steps[-1], batch.values[-1]
@@ -159,8 +171,6 @@ class Scalars:
             self._on_tensor()
 
     def _has_room_for(self, name: str) -> bool:
-        if name in self._noted:
-            return True
         has_room = len(self._noted) < MAX_SCALARS and len(name) <= MAX_NAME_CHARACTERS
         if not has_room:
             self._warn(

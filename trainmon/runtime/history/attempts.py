@@ -8,23 +8,24 @@ import re
 import shutil
 from bisect import bisect_left
 from dataclasses import asdict, dataclass, fields, replace
-from itertools import chain
+from itertools import chain, pairwise
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainmon.runtime.directory import files
 from trainmon.runtime.directory.layout import RUN_ID, STATUS, RunDirectory, names_in
-from trainmon.runtime.history.event_log import EVENTS, read_events
+from trainmon.runtime.history.event_log import EVENTS, gap_event, read_events
 
 ATTEMPT = "attempt.json"
 
 _KEY = re.compile(r"([0-9a-f]{6,32})(?:\.(\d{1,9}))?")
-_NAMES_SHOWN = 8
-_REQUIRED = dict.fromkeys(("name", "process_id", "host"), str) | {
+_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("name", "process_id", "host"), str),
     "command": list,
     "started_timestamp_seconds": float,
     "first_step": int,
+    **dict.fromkeys(("working_directory", "git_commit", "parent", "asked_name"), str | None),
 }
 
 
@@ -40,14 +41,15 @@ class Attempt:
     started_timestamp_seconds: float
     first_step: int  # the steps that were done when it began
     parent: str | None = None  # the process_id of the attempt whose checkpoint it resumed from
+    asked_name: str | None = None  # which another process may have held, so that `name` differs
     is_removed: bool = False  # and kept only because a run of another name is built on it
 
     @classmethod
     def at(cls, path: Path) -> "Attempt | None":
         record = files.read_record(path / ATTEMPT) or {}
-        if not all(isinstance(record.get(key), kind) for key, kind in _REQUIRED.items()):
+        if not all(isinstance(record.get(key), kind) for key, kind in _TYPES.items()):
             return None
-        record["command"] = tuple(record["command"])
+        record["command"] = tuple(map(str, record["command"]))
         return cls(path=path, **{key: record[key] for key in _STORED if key in record})
 
     def write(self) -> None:
@@ -66,8 +68,10 @@ class Attempt:
         status = (files.read_record(self.path / STATUS) or {}).get("status")
         return status if isinstance(status, dict) else None
 
-    def has_steps(self) -> bool:
-        return (self.status() or {}).get("step") not in (None, self.first_step)
+    def last_step(self) -> int:
+        """As of its last write."""
+        step = (self.status() or {}).get("step")
+        return step if isinstance(step, int) else self.first_step
 
 
 _STORED = [field.name for field in fields(Attempt) if field.name != "path"]
@@ -113,7 +117,7 @@ class RunHistory:
         A restart undoes nothing until it takes a step, so one that fails at once hides no curve.
         """
         own = self.attempts
-        tip = next((attempt for attempt in reversed(own) if attempt.has_steps()), own[-1])
+        tip = next((a for a in reversed(own) if a.last_step() > a.first_step), own[-1])
         parts, cut = [Part(tip, None)], tip.first_step
         while parent := self._parent(child := parts[-1].attempt):
             cut = min(cut, child.first_step)
@@ -122,17 +126,29 @@ class RunHistory:
 
     def events(self) -> list[dict[str, Any]]:
         """All that happened under this name, and to other names' attempts up to the branch."""
-        cuts = {part.attempt: part.last_step for part in self.parts()}
-        cuts |= dict.fromkeys(self.attempts)
+        parts = self.parts()
+        cuts = {part.attempt: part.last_step for part in parts} | dict.fromkeys(self.attempts)
+        holes = {after.attempt: _hole(before, after.attempt) for before, after in pairwise(parts)}
         return [
             event | {"attempt": attempt.number}
             for attempt in self.family
             if attempt in cuts
-            for event in read_events(attempt.path / EVENTS)
+            for event in [*holes.get(attempt, ()), *read_events(attempt.path / EVENTS)]
             if (cut := cuts[attempt]) is None or (event["step"] <= cut and event["kind"] != "end")
         ]
 
+    def continuation(self) -> "RunHistory":
+        """A restart that came while its predecessor still held the name goes on as NAME-2."""
+        for history in reversed(_by_name(self.family)):
+            is_renamed = history.latest.asked_name == self.name != history.name
+            if is_renamed and any(part.attempt == self.latest for part in history.parts()):
+                return history
+        return self
+
     def remove(self) -> None:
+        """Raises OSError, also where it can't tell what another attempt of the id is built on."""
+        if unreadable := unreadable_attempts(self.latest.path.parent):
+            raise OSError(f"{unreadable[0]} is damaged, or from a newer trainmon")
         others = [history for history in _by_name(self.family) if history.name != self.name]
         needed = {part.attempt for history in others for part in history.parts()}
         needed |= {attempt for history in others for attempt in history.attempts}
@@ -146,11 +162,20 @@ class RunHistory:
                 replace(attempt, is_removed=True).write()
 
     def _parent(self, child: Attempt) -> Attempt | None:
-        """Where the checkpoint's writer kept no history, the latest attempt that may lead to it."""
+        """Where the checkpoint's writer is not known, the latest attempt that may lead to it."""
         earlier = self.family[: bisect_left(self.family, child.number, key=attrgetter("number"))]
         writers = (a for a in reversed(earlier) if a.process_id == child.parent)
         others = (a for a in reversed(earlier) if a.first_step < child.first_step)
-        return next(chain(writers, others), None)
+        alike = (a for a in others if child.parent is None or a.name == child.name)
+        return next(chain(writers, alike), None)
+
+
+def _hole(before: Part, after: Attempt) -> list[dict[str, Any]]:
+    """The steps up to a checkpoint that its process never wrote, and so could not tell of."""
+    written = before.attempt.last_step()
+    if before.last_step is None or written >= before.last_step:
+        return []
+    return [gap_event(written + 1, before.last_step, after.started_timestamp_seconds)]
 
 
 def history_folder() -> Path:
@@ -159,6 +184,11 @@ def history_folder() -> Path:
 
 def attempt_numbers(folder: Path) -> list[int]:
     return sorted(int(name) for name in names_in(folder) if re.fullmatch("[1-9][0-9]*", name))
+
+
+def unreadable_attempts(folder: Path) -> list[Path]:
+    paths = (folder / str(number) for number in attempt_numbers(folder))
+    return [path for path in paths if (path / ATTEMPT).exists() and not Attempt.at(path)]
 
 
 def run_ids() -> list[str]:
@@ -188,18 +218,6 @@ def histories_meant(wanted: str) -> list[RunHistory]:
         return alike
     ids = sorted(run_id for run_id in run_ids() if run_id.startswith(key[1]))
     return [found for run_id in ids if (found := _with_key(run_id, key[2]))]
-
-
-def find_history(wanted: str) -> RunHistory:
-    meant = histories_meant(wanted)
-    if len(meant) == 1:
-        return meant[0]
-    if meant:
-        choices = ", ".join(f"{h.name!r} ({h.run_id})" for h in meant[:_NAMES_SHOWN])
-        raise LookupError(f"{wanted!r} could be any of {choices}")
-    newest = ", ".join(map(repr, list(_latest_of_each_name())[::-1][:_NAMES_SHOWN]))
-    known = f"; the latest are {newest}" if newest else ""
-    raise LookupError(f"no run named {wanted!r:.200} has a history in {RunDirectory().path}{known}")
 
 
 def _latest_of_each_name() -> dict[str, RunHistory]:

@@ -14,6 +14,16 @@ _REQUIRED: dict[str, Any] = {"kind": str, "step": int, "timestamp_seconds": floa
 _RARE_KINDS = ("start", "resume", "stop", "end")
 
 
+def gap_event(first_step: int, last_step: int, timestamp_seconds: float) -> dict[str, Any]:
+    return {
+        "kind": "gap",
+        "step": first_step,
+        "last_step": last_step,
+        "timestamp_seconds": timestamp_seconds,
+        "text": f"The history lacks steps {first_step} to {last_step}",
+    }
+
+
 def append_events(path: Path, events: Iterable[Mapping[str, Any]]) -> int:
     """Returns the number of bytes."""
     files.append(path, data := _lines(events).encode())

@@ -13,11 +13,17 @@ _GIT_SECONDS = 2.0
 _MAX_ARGUMENTS, _MAX_CHARACTERS = 500, 2000
 # Such as --hf-token or wandb.api_key, but not --max-tokens, --eos-token or --pad-token.
 _SECRET_NAME = re.compile(
-    r"-*([\w.-]*[._-])?(password|passwd|secret|(api|access|secret)[_-]?key)"
-    r"|-*([\w.-]*\.)?(([\w-]*[_-])?(hf|hub|auth|access|api|trainmon|wandb|github)[_-])?token",
+    r"[-+]*([\w.-]*[._-])?(password|passwd|secret|(api|access|secret|wandb)[._-]?key)"
+    r"|[-+]*([\w.-]*\.)?(([\w-]*[_-])?(hf|hub|auth|access|api|trainmon|wandb|github)[_-])?token",
     re.IGNORECASE,
 )
-_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+# In a URL: a user and a password, or a bot's id and key where a host would be.
+_CREDENTIALS = re.compile(
+    r"(?<=://)(?:[^/@\s:]*:(?!\d+/)\S*(?=@)|[^/\s]+(?=@)|\d+:(?!\d+\b)[^/\s]+)"
+)
+_QUERY_SECRET = re.compile(
+    r"([?&][\w-]*(?:token|key|secret|password|sig\w*)=)[^&\s]+", re.IGNORECASE
+)
 
 
 class Origin(NamedTuple):
@@ -59,6 +65,7 @@ def without_secrets(arguments: list[str], token: str | None) -> tuple[str, ...]:
         is_value = before.startswith("-") and not argument.startswith("--")
         if argument == token or (is_value and _SECRET_NAME.fullmatch(before)):
             return _HIDDEN
-        return _CREDENTIALS.sub(_HIDDEN, argument)[:_MAX_CHARACTERS]
+        argument = _CREDENTIALS.sub(_HIDDEN, argument[: 2 * _MAX_CHARACTERS])
+        return _QUERY_SECRET.sub(rf"\1{_HIDDEN}", argument)[:_MAX_CHARACTERS]
 
     return tuple(itertools.starmap(shown, itertools.pairwise(["", *arguments])))

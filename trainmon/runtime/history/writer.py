@@ -11,7 +11,7 @@ from trainmon.core.status import Status
 from trainmon.runtime.directory import files
 from trainmon.runtime.directory.layout import STATUS
 from trainmon.runtime.history import arrow
-from trainmon.runtime.history.attempts import ATTEMPT, Attempt, RunHistory, attempt_numbers
+from trainmon.runtime.history.attempts import ATTEMPT, Attempt, attempt_numbers, histories_in
 from trainmon.runtime.history.backlog import Stretches
 from trainmon.runtime.history.cap import Cap
 from trainmon.runtime.history.event_log import EVENTS, append_events
@@ -30,10 +30,11 @@ class Writer:
         self._has_sealed_earlier = False
         self._cap = Cap()
 
-    def open(self, attempt: Attempt) -> None:
+    def open(self, attempt: Attempt) -> bool:
         """Takes the next number in the folder that `attempt.path` names, which is the run's.
 
         A state that is loaded inside the `with` brings another id, and the folder moves there.
+        Tells whether the folder is new.
         """
         run_folder, old = attempt.path, self._attempt
         if old and not (old.path / ATTEMPT).exists():  # the run directory was deleted
@@ -54,6 +55,7 @@ class Writer:
                     path.rmdir()  # or a full disk would gain an empty folder with each try
                 raise
             self._attempt = placed
+        return old is None
 
     def append_values(self, series: Mapping[str, Stretches]) -> None:
         data, log, self._log = arrow.encode_backlog(series), self._log, None
@@ -83,10 +85,10 @@ class Writer:
         if self._has_sealed_earlier and not is_due:
             return
         # A name has one live process, so nobody writes to the earlier attempts of this one.
-        history = RunHistory.of(self._attempt.run_id, self._attempt.name)
-        attempts = history.attempts if history else ()
+        histories = histories_in(self._folder.parent)
+        attempts = next((h.attempts for h in histories if h.name == self._attempt.name), ())
         earlier = [attempt.path for attempt in attempts if attempt.number < self._attempt.number]
-        to_seal = [] if self._has_sealed_earlier else earlier.copy()
+        to_seal = earlier.copy()
         self._has_sealed_earlier = True
         if is_due:
             to_seal.append(self._folder)

@@ -1,6 +1,7 @@
 """`trainmon.history`."""
 
-from trainmon.runtime.history.attempts import find_history
+from trainmon.runs.errors import CommandError
+from trainmon.runs.find import find_history
 from trainmon.runtime.history.points import Array
 from trainmon.runtime.history.reading import columns
 
@@ -10,10 +11,13 @@ def history(run: str) -> dict[str, Array]:
 
     `run` is a name, which means the latest run of that name, or an id. The columns are `step`,
     `timestamp_seconds`, `step_seconds` and each scalar, with NaN where a step has no value.
-    Raises LookupError if no run, or more than one, is meant.
+    Raises LookupError if no run or more than one is meant, or if the run has no history.
     """
     if not isinstance(run, str):
         raise TypeError(
             f"history() takes a run's name or id, such as rec.status().run_id, not {run!r:.80}"
         )
-    return columns(find_history(run))
+    try:
+        return columns(find_history(run))
+    except CommandError as error:
+        raise LookupError(str(error)) from None
