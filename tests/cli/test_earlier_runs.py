@@ -164,7 +164,7 @@ def test_rm_checks_every_name_before_it_deletes_any(trainmon, refusal):
     before = rows(trainmon)
     assert refusal("rm", "bert", "live").startswith("live is live. Stop it first")
     assert refusal("rm", "bert", "gpt").endswith(f"The latest first: {ids[1]}, {ids[0]}")
-    assert refusal("rm", "bert", "localhost:1").endswith("not an address")
+    assert refusal("rm", "bert", "localhost:1").endswith("give a name or an id")
     for unknown in ("", " ", "brt", "*", "..", "../history"):
         assert refusal("rm", "bert", unknown).startswith("there is no run named")
     assert trainmon("rm").code == 2

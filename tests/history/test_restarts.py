@@ -115,7 +115,7 @@ def test_steps_that_no_attempt_wrote_are_a_marked_gap(attempt):
     attempt(3, 7, attempt(2, 5, attempt(1, 2)[2], history=False)[5])
     found = find_history("test")
     assert [[e["step"], e["last_step"]] for e in found.events() if e["kind"] == "gap"] == [[3, 5]]
-    assert curves(found)["gaps"] == [[3, 5]]
+    assert (curves(found)["gaps"], curves(found, width=8)["gaps"]) == ([[3, 5]], [[2, 6]])
 
 
 def test_a_name_follows_a_restart_that_found_it_still_held(attempt, recorder):

@@ -167,7 +167,12 @@ def _record(stamped: Stamped, status: Status) -> dict[str, Any] | None:
     record = {"step": stamped.step, "timestamp_seconds": stamped.timestamp_seconds}
     if isinstance(stamped.event, events.Ended):
         ending = text.join(text.ending(status).capitalize(), status.error, separator=": ")
-        return {"kind": "end", **record, "text": ending, "stop_reason": status.stop_reason}
+        return {
+            "kind": "end",
+            **record,
+            "text": ending.removesuffix(": "),
+            "stop_reason": status.stop_reason,
+        }
     if (shown := as_shown(stamped)) is None:
         return None
     details: dict[str, Any] = {}

@@ -213,7 +213,10 @@ def _gaps(steps: Buckets | None) -> list[list[int]]:
     if steps is None:
         return []
     between = zip(steps.last_step[:-1].tolist(), steps.step[1:].tolist(), strict=True)
-    return [[before + 1, after - 1] for before, after in between if after > before + 1]
+    # Where in a bucket its missing steps lie shows only at a closer look.
+    sparse = select(steps, steps.finite <= steps.last_step - steps.step)
+    edges = [*between, *zip(sparse.step.tolist(), sparse.last_step.tolist(), strict=True)]
+    return sorted([before + 1, after - 1] for before, after in edges if after > before + 1)
 
 
 def _clock(times: Buckets | None) -> dict[str, list[float]]:
