@@ -42,6 +42,6 @@ def _schema(hint: Any) -> Any:
         return core_schema.tuple_variable_schema(_schema(arguments[0]))
     if type(None) in arguments:
         return core_schema.nullable_schema(_schema(arguments[0]))
-    if origin is Literal or set(map(get_origin, arguments)) == {Literal}:
+    if origin is Literal or (arguments and all(get_origin(a) is Literal for a in arguments)):
         return core_schema.str_schema()  # any, as a newer run may have more kinds of events
     return {"type": hint.__name__ if hint in (bool, float, int, str) else "any"}
