@@ -13,6 +13,9 @@ RUN pip install --no-cache-dir --constraint /src/constraints.txt /src
 USER 1000
 WORKDIR /data
 
+# The history outlives the container, on the volume of the checkpoints.
+RUN mkdir --parents ~/.local/state/trainmon && ln --symbolic /data/history ~/.local/state/trainmon/
+
 # Process 1 ignores SIGTERM until it has a handler, and a shell passes none on. tini sends it to
 # the whole process group, so the trainer gets it either way.
 ENTRYPOINT ["tini", "-g", "--"]

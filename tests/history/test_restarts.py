@@ -118,6 +118,16 @@ def test_steps_that_no_attempt_wrote_are_a_marked_gap(attempt):
     assert (curves(found)["gaps"], curves(found, width=8)["gaps"]) == ([[3, 5]], [[2, 6]])
 
 
+def test_a_history_that_is_a_link_outlives_the_run_directory(attempt, tmp_path, monkeypatch):
+    state = None
+    for mark in (1, 2):
+        (pod := tmp_path / f"pod-{mark}").mkdir()
+        (pod / "history").symlink_to(tmp_path / "volume")
+        monkeypatch.setenv("TRAINMON_DIR", str(pod))
+        state = attempt(mark, 2 * mark, state)[2]
+    assert marks() == "1122"
+
+
 def test_a_name_follows_a_restart_that_found_it_still_held(attempt, recorder):
     with recorder() as rec:
         rec.step(mark=1)

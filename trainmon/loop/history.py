@@ -149,6 +149,8 @@ class History:
     def _note_gap(self, first_step: int, last_step: int) -> None:
         """Ahead of the events that wait, so that the run's end stays its last."""
         at = self._events[0]["timestamp_seconds"] if self._events else time.time()
+        if len(self._events) == MAX_QUEUED:
+            self._events.popleft()  # or the newest would make room
         self._events.appendleft(gap := gap_event(first_step, last_step, at))
         if self._warn.is_first(""):  # and the event's kind keeps it from following a hang's warning
             words = f"{gap['text'].lower()}, as they could not be written or kept in {self._folder}"

@@ -106,7 +106,7 @@ class Writer:
 def _claim_number(run_folder: Path) -> Path:
     """Making a folder is atomic on every file system, so two processes never share a number."""
     files.make_public_folder(run_folder.parent.parent)
-    files.make_private_folder(run_folder.parent)
+    files.make_private_folder(run_folder.parent.resolve())  # it may be a link to another disk
     files.make_private_folder(run_folder)
     for number in itertools.count(max(attempt_numbers(run_folder), default=0) + 1):
         with suppress(FileExistsError):
