@@ -221,15 +221,27 @@ def test_a_score_is_a_point_at_its_step(page):
 
 def test_a_best_value_that_starts_infinite_raises_no_alarm(page):
     with trainmon.Recorder("run") as rec:
-        train(rec, 600, loss=1.0, best_val=math.inf)
+        train(rec, 600, loss=1.0, best_val=math.inf, rate=2.0)
         open_live(page, rec.url)
+        expect_range(page, "rate", 2, 2)  # the history has come, and the next chart is drawn
         chart = card(page, "best_val")
+        expect(chart.locator(".placeholder")).to_be_attached()
         expect(chart.locator("strong")).to_have_text("Infinity")
         expect(page.locator("#health")).to_have_text("Training")
         train(rec, 600, loss=1.0, best_val=0.5)
         expect(chart.locator(".x").last).to_have_text(re.compile(r"1(\.2)?K"))
         expect(chart.locator(".fault")).to_have_count(0)
         expect(chart).not_to_contain_text("not finite")
+
+
+def test_a_loss_that_grows_to_the_largest_number_and_past_it_keeps_its_curve(page):
+    with trainmon.Recorder("run") as rec:
+        for loss in (1.0, -1.7e308, 1.7e308, *[math.inf] * 97):
+            rec.step(loss=loss)
+        open_live(page, rec.url)
+        chart = card(page, "loss")
+        expect(chart.locator(".readout p > *")).to_have_text(["Infinity", "not finite at step 4"])
+        assert [round(y / 50) for _, y in corners(chart.locator(".line"))] == [1, 0, 2]
 
 
 def test_a_live_page_asks_only_for_the_tail(page, clock):

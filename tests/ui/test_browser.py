@@ -100,6 +100,17 @@ def test_runs_share_a_chart_whose_view_lives_in_the_address(page, ui):
     assert page.url.count("run=") == 2
 
 
+def test_a_chart_has_the_marks_of_only_those_runs_that_have_its_series(page, ui, client):
+    record("gpt", 1.0)
+    with trainmon.Recorder("bert", serve=False, save=str) as rec:
+        rec.step(loss=1.0, accuracy=0.5)
+    chosen = "&".join(f"run={run['key']}" for run in client.get("/runs").json()["runs"])
+    page.goto(f"{ui.url}/compare?{chosen}")
+    expect(card(page, "loss").locator("path.line")).to_have_count(2)
+    expect(card(page, "accuracy").locator("path.line")).to_have_count(1)
+    expect(card(page, "accuracy").locator("path.saved")).to_have_count(1)
+
+
 def test_a_comparison_says_which_of_its_runs_are_gone(page, ui):
     run = Published("gpt")
     page.goto(f"{ui.url}/compare?run={run.key}&run=../../elsewhere")

@@ -30,8 +30,10 @@ def test_every_command_reaches_a_run(signed, train, serve):
 
     saved = signed.post(f"{page}/checkpoint?wait=60")
     assert (saved.status_code, saved.json()["path"]) == (200, f"/ckpt/{run.saved[0]}")
+    run.scores = {"accuracy": 0.5}
     taken = signed.post(f"{page}/evaluate").json()
     eventually(lambda: signed.get(f"{page}/requests/{taken['id']}").json()["state"] == "done")
+    assert signed.get(f"{page}/requests/{taken['id']}").json()["scores"] == run.scores
     assert len(run.evaluated) == 1
     assert signed.patch(f"{page}/schedule?wait=60", json={"save_every": "5m"}).status_code == 200
     assert run.recorder.status().schedule["save_every"] == "5m"

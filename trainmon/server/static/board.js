@@ -102,7 +102,13 @@ export class Board {
   #drawCharts(axis) {
     // All are measured before any is drawn, so that the browser lays the page out once.
     const boxes = new Map(this.#shown.map((chart) => [chart, chart.card.getBoundingClientRect()]));
-    const draw = (chart) => chart.draw(this.#histories, axis, boxes.get(chart).width);
+    const draw = (chart) => {
+      try {
+        chart.draw(this.#histories, axis, boxes.get(chart).width);
+      } catch (error) {
+        reportError(error); // one odd series must not end the other charts, or the polling
+      }
+    };
     const isInSight = (chart) => boxes.get(chart).bottom > 0 && boxes.get(chart).top < innerHeight;
     const waiting = this.#shown.filter((chart) => !isInSight(chart));
     const drawNext = () => {

@@ -54,7 +54,8 @@ export class Chart {
     const y = (this.#y = this.#valueScale(buckets, low, high));
     const range = buckets.length ? `from ${format(low)} to ${format(high)}` : "no finite values";
     const description = `${title} by ${axis.name}: ${range}`;
-    const shapes = this.#traces.map((trace) => traceShapes(trace, x, y));
+    const drawn = this.#traces.filter((trace) => !trace.isEmpty);
+    const shapes = drawn.map((trace) => traceShapes(trace, x, y));
     fill(this.#plot, plot({ x, y, description }, ...shapes));
     this.#canvas.style.setProperty("--label", Math.max(0, ...y.labels.map((l) => l.length)));
     this.#drawCursor();

@@ -23,7 +23,8 @@ export function timeScale(low, high, count = 5) {
 /** Leaves room around the values, and keeps a constant or all but constant line flat. */
 export function valueScale(low, high) {
   const room = Math.max(high / 12 - low / 12, Math.abs(high) / 200) || 1;
-  return linearScale(low >= 0 ? Math.max(low - room, 0) : low - room, high + room);
+  const floor = low >= 0 ? 0 : -Number.MAX_VALUE;
+  return linearScale(Math.max(low - room, floor), Math.min(high + room, Number.MAX_VALUE));
 }
 
 export function logScale(low, high) {
@@ -39,7 +40,8 @@ function scale(low, high, stride) {
   const first = Math.ceil(low / stride);
   const length = Math.floor(high / stride) - first + 1;
   return {
-    place: (value) => (high > low ? ((value - low) / (high - low)) * 100 : 100),
+    // In halves, because the whole span of a diverged run may exceed the largest number.
+    place: (value) => (high > low ? ((value / 2 - low / 2) / (high / 2 - low / 2)) * 100 : 100),
     ticks: Array.from({ length }, (_, index) => (first + index) * stride + 0), // + 0 mends -0
   };
 }

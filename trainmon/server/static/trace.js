@@ -17,6 +17,7 @@ export class Trace {
 
     this.history = history;
     this.at = at;
+    this.isEmpty = !buckets.length;
     this.last = buckets.findLast((bucket) => bucket.count);
     this.gaps = curves.gaps.filter((gap) => isInView(gap.step, gap.lastStep));
     this.faults = faultsOf(curves, series)
@@ -70,10 +71,12 @@ function unbroken(buckets, gaps) {
   return stretches.filter((stretch) => stretch.length);
 }
 
-/** Whether most steps have no value, as with the scores of evaluations. */
-function isSparse(buckets) {
+/** Whether most steps between its finite values have none, as with the scores of evaluations. */
+function isSparse(allBuckets) {
+  const buckets = allBuckets.filter((bucket) => bucket.count);
+  if (!buckets.length) return false;
   const values = buckets.reduce((sum, bucket) => sum + bucket.count, 0);
-  return values === 1 || values < SPARSE * (buckets.at(-1)?.lastStep - buckets[0]?.step);
+  return values === 1 || values < SPARSE * (buckets.at(-1).lastStep - buckets[0].step);
 }
 
 /** An exponential average over both sides, so the line does not lag behind its values. */
