@@ -1,7 +1,7 @@
 // The verdict at the top of the page: a tone, a word or two, and a notice where one is needed.
 
 import { clock, count, plural, wholeDuration } from "./format.js";
-import { isTrainingLoss } from "./series.js";
+import { trainingLosses } from "./series.js";
 
 const ENDINGS = {
   completed: ["good", "Completed", "The run completed"],
@@ -44,15 +44,20 @@ export function health(status) {
   }
   if (isInLastSave(status)) return verdict("idle", "Last save");
   if (status.stop_reason) return verdict("idle", "Stopping");
-  // Other scalars may be infinite by design, such as a best score before the first evaluation.
-  const isBroken = ([name, value]) => isTrainingLoss(name) && typeof value === "string";
-  const [name, value] = Object.entries(status.scalars).find(isBroken) ?? [];
-  if (value) return verdict("bad", "Not finite", `${name} is ${value}.`);
+  const broken = notFinite(status.scalars);
+  if (broken) return verdict("bad", "Not finite", `${broken} is ${status.scalars[broken]}.`);
   if (checkpointOverdue(status)) {
     const every = wholeDuration(status.save_interval_seconds);
     return verdict("warn", "Checkpoint overdue", `Saves are due every ${every}, and one is late.`);
   }
   return verdict("good", ACTIVITIES[status.phase] ?? "Training");
+}
+
+/** Where no scalar is called a loss, any may be it. But an infinite one is often a best so far. */
+function notFinite(scalars) {
+  const losses = trainingLosses(scalars);
+  if (losses.length) return losses.find((name) => typeof scalars[name] === "string");
+  return Object.keys(scalars).find((name) => scalars[name] === "NaN");
 }
 
 function ending(status) {

@@ -18,7 +18,20 @@ const PACE = {
   samples_per_second: { title: "Samples per second", latest: (s) => s.samples_per_second },
 };
 
-export const isTrainingLoss = (name) => /^(train(ing)?[_/.])?loss$/i.test(name);
+// Losses that may be no number by design: a record so far, or a score before the first evaluation.
+const NOT_OF_TRAINING =
+  /(^|[^a-z])(best|min|lowest|val|valid|validation|eval|dev|test|scale)([^a-z]|$)/;
+
+/** 2 for the loss itself, 1 for a training loss by another name, such as lm_loss, and else 0. */
+function lossRank(name) {
+  const words = name.replace(/([a-z])([A-Z])/g, "$1 $2").toLowerCase();
+  if (/^(train(ing)?[_/. -])?loss$/.test(words)) return 2;
+  return Number(words.includes("loss") && !NOT_OF_TRAINING.test(words));
+}
+
+/** The names of the training losses among these scalars, the main one first. */
+export const trainingLosses = (scalars) =>
+  Object.keys(scalars).filter(lossRank).sort((a, b) => lossRank(b) - lossRank(a));
 
 /** The series that these runs have and that get a chart, the loss first. */
 export function seriesOf(histories) {
@@ -33,7 +46,7 @@ export function seriesOf(histories) {
   const scalars = [...names].filter((name) => name.startsWith(SCALAR)).map(scalar);
   const pace = Object.keys(PACE).filter((name) => names.has(name));
   return [
-    ...scalars.toSorted((a, b) => b.isLoss - a.isLoss),
+    ...scalars.toSorted((a, b) => lossRank(b.title) - lossRank(a.title)),
     ...pace.map((name) => ({ name, kind: "pace", format: number, ...PACE[name] })),
   ];
 }
@@ -41,7 +54,7 @@ export function seriesOf(histories) {
 function scalar(name) {
   const title = name.slice(SCALAR.length);
   const latest = ({ scalars }) => (Object.hasOwn(scalars, title) ? scalars[title] : null);
-  return { name, kind: "scalar", title, format: number, latest, isLoss: isTrainingLoss(title) };
+  return { name, kind: "scalar", title, format: number, latest, isLoss: lossRank(title) > 0 };
 }
 
 /** A few series are all on top. Of many, the rest go into groups by the start of their names. */

@@ -4,7 +4,7 @@ import { pageOf } from "./address.js";
 import { fill, html } from "./dom.js";
 import { clock, count, joined, number, percent, plural, wholeDuration } from "./format.js";
 import { health } from "./health.js";
-import { isTrainingLoss } from "./series.js";
+import { trainingLosses } from "./series.js";
 
 const CELLS = { state, progress, loss, end, checkpoint };
 
@@ -61,8 +61,7 @@ function progress({ step, total_steps: total, progress_ratio: ratio, state }) {
 }
 
 function loss({ scalars }) {
-  const names = Object.keys(scalars);
-  const name = names.find(isTrainingLoss) ?? names.find((each) => /loss/i.test(each));
+  const name = trainingLosses(scalars)[0] ?? Object.keys(scalars).find((n) => /loss/i.test(n));
   return name ? [main(number(scalars[name])), small(name !== "loss" && name)] : [];
 }
 
