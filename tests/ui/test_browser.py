@@ -8,9 +8,10 @@ from playwright.sync_api import expect
 
 import trainmon
 from tests.server.pages import card, click
-from tests.server.test_page import proxy
+from tests.server.test_page import HIDE_TAB, proxy
 from tests.ui.support import Published
 from trainmon.core.status import Checkpoint
+from trainmon.server.sources import StoredSource
 from trainmon.ui import table
 from trainmon.ui.service import serving
 
@@ -197,3 +198,36 @@ def test_a_reload_after_the_end_shows_the_whole_run(page, ui):
     expect(page.get_by_role("img", name="loss by step: from 2 to 3")).to_be_visible()
     expect(page.locator("#events")).to_contain_text("Saved step 1")
     expect(page.locator("#details")).to_contain_text("/saved/1")
+    expect(page.locator("#figures")).to_contain_text("after its last restart")
+
+
+@pytest.mark.parametrize("path", ["runs/{}/", "compare?run={}"])
+def test_a_tab_that_was_hidden_through_a_whole_restart_catches_up(page, ui, client, path):
+    with trainmon.Recorder("run", serve=False) as first:
+        first.step(loss=3.0)
+    [run] = client.get("/runs").json()["runs"]
+    page.goto(f"{ui.url}/{path.format(run['key'])}")
+    expect(page.get_by_role("img", name="loss by step: from 3 to 3")).to_be_visible()
+    for _ in range(2):  # by then the page has read the end
+        page.wait_for_event("response", lambda response: re.search(r"status|runs\?", response.url))
+    page.evaluate(HIDE_TAB, True)
+    rec = trainmon.Recorder("run", serve=False)
+    rec.load_state_dict(first.state_dict())
+    with rec:
+        rec.step(loss=2.0)
+    page.evaluate(HIDE_TAB, False)
+    expect(page.get_by_role("img", name="loss by step: from 2 to 3")).to_be_visible()
+
+
+def test_the_page_says_while_the_history_cannot_be_read(page, ui, monkeypatch):
+    def hang(self, selection):
+        raise TimeoutError
+
+    record("gpt", 1.0)
+    with monkeypatch.context() as broken:
+        broken.setattr(StoredSource, "curves", hang)
+        page.goto(ui.url)
+        names(page).click()
+        expect(page.locator(".note")).to_contain_text("be read just now")
+    expect(page.get_by_role("img", name="loss by step: from 1 to 1")).to_be_visible()
+    expect(page.locator(".note")).to_be_empty()

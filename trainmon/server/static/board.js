@@ -20,6 +20,9 @@ const NOTES = {
   lacksDetail:
     "The steps of this range could not be fetched, so it is coarse or incomplete. " +
     "The command “trainmon open” shows them all, also after the run has ended.",
+  unreadable:
+    "The history can’t be read just now, so curves are missing or out of date. " +
+    "This page keeps trying.",
   bare: "Without a history there are no curves. These are the latest values.",
   noMatch: "No chart has that in its name.",
 };
@@ -162,6 +165,7 @@ export class Board {
   }
 
   #caveat() {
+    if (this.#histories.some((history) => history.isUnreadable)) return NOTES.unreadable;
     if (this.#isBare) return NOTES.bare;
     if (this.#histories.some((history) => history.lacksDetail)) return NOTES.lacksDetail;
     const isCoarse = ({ curves }) => curves.isCoarse && curves.lastStep;

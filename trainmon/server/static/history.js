@@ -1,7 +1,8 @@
 // One run's curves and events, kept up to date with as little reading as will do.
 
-import { get } from "./api.js";
+import { get, HttpError } from "./api.js";
 import { Curves } from "./curves.js";
+import { isOver } from "./health.js";
 
 const POINTS = 500;
 const EVERYTHING = { first: 0, last: Infinity };
@@ -12,8 +13,8 @@ export class History {
   curves = new Curves();
   /** The run's latest status, if the owner has it. It knows of values and events first. */
   status = null;
-  /** Set by the owner once the run is over: after one more update, only zooming fetches. */
-  isFinal = false;
+  /** The server answered the last update with an error. */
+  isUnreadable = false;
   /** The zoomed part could not be fetched, so it is as coarse as the whole. */
   lacksDetail = false;
 
@@ -22,7 +23,7 @@ export class History {
   #detail = null; // {first, last, curves}, and the `whole` that it was fetched with
   #events = [];
   #eventsReadAt = null;
-  #hasFinal = false;
+  #finalOf = null; // the process whose end has been read. Until a restart, only zooming fetches
   #isClosed = false;
 
   /** `base` is the URL of the run's page. `label` and `color` tell it from others on a chart. */
@@ -41,14 +42,24 @@ export class History {
   }
 
   async update() {
-    const isFinal = this.isFinal;
-    if (this.#isClosed || (isFinal && this.#hasFinal)) return;
+    // Only `trainmon ui` gives a state. A run's own server may say "ended" before the history does.
+    const finalOf = isOver(this.status?.state) ? String(this.status.process_id) : null;
+    if (this.#isClosed || (finalOf && finalOf === this.#finalOf)) return;
+    try {
+      await this.#read(finalOf);
+      this.isUnreadable = false;
+    } catch (error) {
+      this.isUnreadable = error instanceof HttpError && !this.#isClosed;
+    }
+  }
+
+  async #read(finalOf) {
     const known = { ...EVERYTHING, curves: this.#whole, whole: this.#whole };
     const isNew = this.#whole.lastStep === null;
     const whole = await (isNew ? this.#fetch(EVERYTHING) : this.#follow(known));
-    const events = await this.#followEvents(whole, isFinal);
+    const events = await this.#followEvents(whole, finalOf);
     if (this.#isClosed) return;
-    [this.#whole, this.#events, this.#hasFinal] = [whole, events, isFinal];
+    [this.#whole, this.#events, this.#finalOf] = [whole, events, finalOf];
     this.#join();
   }
 
@@ -72,7 +83,7 @@ export class History {
 
   /** Takes the last words of a run whose server is about to go. */
   close(past) {
-    this.#isClosed = true;
+    [this.#isClosed, this.isUnreadable] = [true, false];
     if (!past) return;
     [this.#whole, this.#events] = [Curves.parse(past.curves), past.events];
     this.#join();
@@ -120,9 +131,9 @@ export class History {
   }
 
   /** The status tells when there are new events. Without one, new steps may mean so. */
-  async #followEvents(whole, isFinal) {
+  async #followEvents(whole, finalOf) {
     const known = whole.revision === this.#whole.revision ? this.#events : [];
-    const mark = [whole.revision, isFinal, this.status ? whole.gaps.length : whole.lastStep].join();
+    const mark = [whole.revision, finalOf, this.status ? whole.gaps.length : whole.lastStep].join();
     if (mark === this.#eventsReadAt && !this.#unstoredEvents().length) return known;
     const later = await this.#get(`events?after=${known.at(-1)?.timestamp_seconds ?? 0}`);
     this.#eventsReadAt = mark;

@@ -101,8 +101,6 @@ function showEnding() {
 
 function showRun(status) {
   run.status = status;
-  // A run's own server may say "ended" before the history does. Its ending brings the rest.
-  run.isFinal = isOver(status.state);
   byId("metrics").href = status.state ? "../../metrics" : "metrics";
   showState(health(status), stateOf(status));
   board.draw();

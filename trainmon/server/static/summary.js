@@ -29,14 +29,16 @@ function tile({ label, value, notes, tone = "" }) {
   );
 }
 
-function progress({ step, total_steps: steps, epoch, total_epochs: epochs, progress_ratio }) {
+function progress(status, state) {
+  const { step, total_steps: steps, epoch, total_epochs: epochs, progress_ratio } = status;
   // The status counts epochs from 0.
   const pass = epochs ? `epoch ${Math.min(epoch + 1, epochs)} of ${epochs}` : `epoch ${epoch + 1}`;
+  const unplanned = isOver(state) ? "steps" : "steps so far";
   return {
     label: "Progress",
     value: percent(progress_ratio) ?? count(step),
     notes: [
-      steps ? `step ${count(step)} of ${count(steps)}` : "steps so far",
+      steps ? `step ${count(step)} of ${count(steps)}` : unplanned,
       (epoch || epochs) && pass,
     ],
   };
@@ -46,7 +48,10 @@ function finish(status, state) {
   const { eta_seconds: eta, eta_low_seconds: low, eta_high_seconds: high } = status;
   if (isOver(state)) {
     const when = clock(status.timestamp_seconds);
-    const notes = [state === "ended" ? `ended ${when}` : `last seen ${when}`];
+    const notes = [
+      status.restarts && "after its last restart",
+      state === "ended" ? `ended ${when}` : `last seen ${when}`,
+    ];
     return { label: "Ran for", value: wholeDuration(status.elapsed_seconds), notes };
   }
   const why = whyNoFinish(status, state);
@@ -73,7 +78,7 @@ function risk(status, state) {
     value: steps ? wholeDuration(status.unsaved_seconds) : "Nothing",
     notes: [
       steps && `${plural(steps, "step")} unsaved`,
-      last ? `saved at step ${count(last.step)}` : "no checkpoint yet",
+      last ? `saved at step ${count(last.step)}` : `no checkpoint${isOver(state) ? "" : " yet"}`,
       status.save_in_flight && !isOver(state) && "a save is under way",
       failures && plural(failures, "failed save"),
     ],

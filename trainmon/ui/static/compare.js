@@ -4,7 +4,6 @@ import { changeQuery, chosenKeys, colorOf, labelOf, pageOf } from "./address.js"
 import { Board } from "./board.js";
 import { arrange, byId, fill, html } from "./dom.js";
 import { count, joined, plural } from "./format.js";
-import { isOver } from "./health.js";
 import { History } from "./history.js";
 import { followRuns } from "./listing.js";
 import { badge } from "./row.js";
@@ -25,7 +24,7 @@ class Compared {
 
   show(run, label) {
     const color = colorOf(run.key);
-    Object.assign(this.history, { label, color, status: run, isFinal: isOver(run.state) });
+    Object.assign(this.history, { label, color, status: run });
     this.#link.style.setProperty("--tone", color);
     this.#remove.ariaLabel = `Remove ${label}`;
     fill(this.#link, label);
@@ -35,7 +34,7 @@ class Compared {
 }
 
 const board = new Board(byId("charts"));
-let compared = new Map(); // by key and process: a restart may rewrite what was final
+let compared = new Map(); // by key
 let isDrawing = false;
 
 const refresh = followRuns(() => new URLSearchParams(chosenKeys().map((k) => ["run", k])), show);
@@ -55,10 +54,9 @@ function show({ chosen }) {
   const keys = chosenKeys();
   const runs = keys.map((key) => chosen.find((run) => run.key === key)).filter(Boolean);
   const entries = runs.map((run) => {
-    const id = joined(run.key, run.process_id);
-    const entry = compared.get(id) ?? new Compared(run.key);
+    const entry = compared.get(run.key) ?? new Compared(run.key);
     entry.show(run, labelOf(run, runs));
-    return [id, entry];
+    return [run.key, entry];
   });
   compared = new Map(entries);
   const missing = keys.length - runs.length;
