@@ -2,6 +2,8 @@
 
 import re
 import shutil
+import time
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect
@@ -26,6 +28,12 @@ def names(page):
 
 def row(page, name):
     return page.locator("#rows tr", has=page.get_by_role("link", name=name, exact=True))
+
+
+def wait_for_two_polls(page):
+    """By then the page has acted on the first."""
+    for _ in range(2):
+        page.wait_for_event("response", lambda response: re.search(r"status|runs\?", response.url))
 
 
 def record(name, level, spike=None):
@@ -206,10 +214,10 @@ def test_a_tab_that_was_hidden_through_a_whole_restart_catches_up(page, ui, clie
     with trainmon.Recorder("run", serve=False) as first:
         first.step(loss=3.0)
     [run] = client.get("/runs").json()["runs"]
+    page.clock.set_system_time(time.time() + 3600)
     page.goto(f"{ui.url}/{path.format(run['key'])}")
     expect(page.get_by_role("img", name="loss by step: from 3 to 3")).to_be_visible()
-    for _ in range(2):  # by then the page has read the end
-        page.wait_for_event("response", lambda response: re.search(r"status|runs\?", response.url))
+    wait_for_two_polls(page)
     page.evaluate(HIDE_TAB, True)
     rec = trainmon.Recorder("run", serve=False)
     rec.load_state_dict(first.state_dict())
@@ -217,6 +225,18 @@ def test_a_tab_that_was_hidden_through_a_whole_restart_catches_up(page, ui, clie
         rec.step(loss=2.0)
     page.evaluate(HIDE_TAB, False)
     expect(page.get_by_role("img", name="loss by step: from 2 to 3")).to_be_visible()
+
+
+def test_steps_that_reach_the_history_after_the_end_are_drawn(page, ui, monkeypatch):
+    record("gpt", 1.0, spike=2999)
+    curves = StoredSource.curves
+    with monkeypatch.context() as slow:
+        slow.setattr(StoredSource, "curves", lambda self, s: curves(self, replace(s, last=2900)))
+        page.goto(ui.url)
+        names(page).click()
+        expect(page.get_by_role("img", name="loss by step: from 1 to 1")).to_be_visible()
+        wait_for_two_polls(page)
+    expect(page.get_by_role("img", name="loss by step: from 1 to 99")).to_be_visible()
 
 
 def test_the_page_says_while_the_history_cannot_be_read(page, ui, monkeypatch):

@@ -7,6 +7,7 @@ import { isOver } from "./health.js";
 const POINTS = 500;
 const EVERYTHING = { first: 0, last: Infinity };
 const TIMEOUT_SECONDS = 60; // the server paces its reads
+const LAG_SECONDS = 90; // the status may show an end before the history does, on NFS by a minute
 
 export class History {
   /** The whole run, and in more detail the part that is zoomed into. */
@@ -42,8 +43,10 @@ export class History {
   }
 
   async update() {
-    // Only `trainmon ui` gives a state. A run's own server may say "ended" before the history does.
-    const finalOf = isOver(this.status?.state) ? String(this.status.process_id) : null;
+    // Only `trainmon ui` gives a state. A run's own server hands its end to `close`.
+    const { state, process_id: process, timestamp_seconds: seen } = this.status ?? {};
+    const isFinal = isOver(state) && Date.now() / 1000 - seen > LAG_SECONDS;
+    const finalOf = isFinal ? String(process) : null;
     if (this.#isClosed || (finalOf && finalOf === this.#finalOf)) return;
     try {
       await this.#read(finalOf);
@@ -133,7 +136,8 @@ export class History {
   /** The status tells when there are new events. Without one, new steps may mean so. */
   async #followEvents(whole, finalOf) {
     const known = whole.revision === this.#whole.revision ? this.#events : [];
-    const mark = [whole.revision, finalOf, this.status ? whole.gaps.length : whole.lastStep].join();
+    const progress = this.status ? [this.status.state, whole.gaps.length] : whole.lastStep;
+    const mark = [whole.revision, finalOf, progress].join();
     if (mark === this.#eventsReadAt && !this.#unstoredEvents().length) return known;
     const later = await this.#get(`events?after=${known.at(-1)?.timestamp_seconds ?? 0}`);
     this.#eventsReadAt = mark;
