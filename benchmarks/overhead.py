@@ -93,6 +93,8 @@ def tensor() -> None:
         }
         times = microseconds(loops, 1000)
     print("with a tensor loss:", ", ".join(f"{name} {us:.1f} µs" for name, us in times.items()))
+    ours, add_scalar, _ = times.values()
+    print(f"that is {ours / add_scalar:.3f} of add_scalar")
 
 
 def millisecond_of_training() -> Callable[[], object]:
