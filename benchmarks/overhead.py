@@ -184,12 +184,18 @@ def latency() -> None:
 
 
 def memory() -> None:
+    """It rises and falls as the history's logs are compressed, so one reading would mislead."""
     with recorder() as rec:
-        for more, total in ((10**6, "1 million"), (9 * 10**6, "10 million")):
-            record(rec, more)
-            gc.collect()
-            resident = psutil.Process().memory_info().rss / 2**20
-            print(f"after {total} steps: {resident:.1f} MiB, {sys.getallocatedblocks()} objects")
+        for tens in range(3):
+            resident = []
+            for _ in range(10):
+                record(rec, 10**6)
+                gc.collect()
+                resident.append(psutil.Process().memory_info().rss / 2**20)
+            print(
+                f"up to {10 * (tens + 1)} million steps: {min(resident):.0f} to "
+                f"{max(resident):.0f} MiB, {sys.getallocatedblocks()} objects"
+            )
 
 
 def start() -> None:
