@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trainmon.core.status import Checkpoint, Phase, StopReason
+from trainmon.core.status import Checkpoint, Finding, Phase, StopReason
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,26 @@ class Stalled:
 
 
 @dataclass(frozen=True)
+class Found:
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class Recovered:
+    """A finding that was announced has closed."""
+
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class RolledBack:
+    onset_step: int
+    from_step: int
+    checkpoint: Checkpoint
+    tries_left: int  # unless a later good checkpoint comes first
+
+
+@dataclass(frozen=True)
 class Warned:
     text: str
     kind: str = ""  # of several with one kind, only the first is passed on
@@ -139,6 +159,9 @@ RunEvent = (
     | Rescheduled
     | Stopping
     | Stalled
+    | Found
+    | Recovered
+    | RolledBack
     | Warned
     | Ended
 )

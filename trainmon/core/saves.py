@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from trainmon.core.events import cause_of
 from trainmon.core.status import TRIGGERS, Checkpoint, Trigger
 
 FIRST_RETRY_SECONDS = 10.0
@@ -30,6 +31,11 @@ class SaveAttempt:
     is_last: bool
 
 
+class Failure(NamedTuple):
+    since_step: int
+    cause: str  # of the latest attempt
+
+
 class Saves:
     def __init__(self) -> None:
         self.last: Checkpoint | None = None
@@ -37,6 +43,7 @@ class Saves:
         self.saved_step_seconds = 0.0  # how much of this process's step time `last` holds
         self.counts = dict.fromkeys(TRIGGERS, 0)
         self.failures = 0
+        self.failing: Failure | None = None  # until a save succeeds
         self.retry_at = math.inf
         self.last_error: BaseException | None = None  # of the run's last save, until it is raised
         self.under_way: SaveAttempt | None = None
@@ -65,12 +72,15 @@ class Saves:
         self.last, self.contents = checkpoint, save.contents
         self.saved_step_seconds = save.step_seconds
         self.counts[save.trigger] += 1
+        self.failing = None
         self._retry_seconds = FIRST_RETRY_SECONDS
         return save
 
     def fail(self, error: BaseException, now: float) -> SaveAttempt:
         save = self._end()
         self.failures += 1
+        since_step = self.failing.since_step if self.failing else save.contents.step
+        self.failing = Failure(since_step, cause_of(error))
         self.last_error = error if save.is_last else None
         self.retry_at = now + self._retry_seconds
         self._retry_seconds = min(2 * self._retry_seconds, LAST_RETRY_SECONDS)

@@ -12,14 +12,36 @@ from typing import Any, Literal, NoReturn, TypeVar, get_args
 
 Phase = Literal["startup", "data", "compute", "evaluate", "save", "other"]
 StopReason = Literal[
-    "completed", "data_exhausted", "requested", "time_limit", "signal", "stalled", "error"
+    "completed",
+    "data_exhausted",
+    "requested",
+    "time_limit",
+    "signal",
+    "stalled",
+    "error",
+    "diverged",
 ]
 Trigger = Literal["time", "steps", "epoch", "request", "retry", "final", "manual", "best"]
-EventKind = Literal["start", "resume", "save", "evaluate", "schedule", "warning", "stall", "stop"]
+EventKind = Literal[
+    "start",
+    "resume",
+    "save",
+    "evaluate",
+    "schedule",
+    "warning",
+    "stall",
+    "stop",
+    "finding",
+    "recovery",
+    "rollback",
+]
+# The gravest comes first.
+FindingKind = Literal["diverged", "stalled", "save_failing", "straggler", "will_not_fit"]
 
 PHASES: tuple[Phase, ...] = get_args(Phase)
 STOP_REASONS: tuple[StopReason, ...] = get_args(StopReason)
 TRIGGERS: tuple[Trigger, ...] = get_args(Trigger)
+FINDING_KINDS: tuple[FindingKind, ...] = get_args(FindingKind)
 
 RUN_ME_AGAIN = 75  # EX_TEMPFAIL in sysexits.h
 
@@ -61,6 +83,15 @@ class Event:
     step: int
     timestamp_seconds: float
     text: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that is wrong with a run."""
+
+    kind: FindingKind
+    since_step: int
+    message: str  # one sentence, with the evidence and the next thing to try
 
 
 @dataclass(frozen=True)
@@ -109,6 +140,7 @@ class Status:
     stalled: bool = False
     stop_reason: StopReason | None = None
     error: str | None = None
+    findings: tuple[Finding, ...] = ()  # those that are open, the gravest first
     last_progress_timestamp_seconds: float | None = None
 
     step: int = 0
@@ -143,6 +175,7 @@ class Status:
     save_interval_seconds: float | None = None  # what the schedule comes to at this pace
     can_save: bool | None = None  # it has a way to save, or its loop has saved by itself
     last_checkpoint: Checkpoint | None = None
+    last_good_checkpoint: Checkpoint | None = None  # the newest from before any divergence
     save_in_flight: bool = False
     unsaved_steps: int = 0
     unsaved_seconds: float = 0.0  # the time that those steps took
@@ -187,4 +220,4 @@ def json_number(value: float) -> float | str:
 def exit_code(reason: StopReason | None) -> int:
     if reason in ("time_limit", "signal"):
         return RUN_ME_AGAIN
-    return 1 if reason in ("error", "stalled") else 0
+    return 1 if reason in ("error", "stalled", "diverged") else 0

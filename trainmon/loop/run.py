@@ -15,6 +15,7 @@ from typing import Any
 from trainmon.core.control import Control
 from trainmon.core.deadline import Deadline
 from trainmon.core.eta import Forecast
+from trainmon.core.findings import Findings
 from trainmon.core.intents import Kind
 from trainmon.core.position import Position
 from trainmon.core.requests import Requests
@@ -74,6 +75,7 @@ class Run:
         self.position = Position(settings.total_steps, settings.total_epochs)
         self.steps = Steps(settings.window)
         self.forecast = Forecast()
+        self.findings = Findings()
         self.outputs = Outputs(partial(getattr, self.position, "step"))
         self.warn = warn = self.outputs.warn
         self.scalars = Scalars(warn, self.alarm.ring)

@@ -32,7 +32,7 @@ def snapshot(run: Run) -> Status:
         p50, p95, longest = steps.percentile_seconds(0.5, 0.95, 1)
         job = job_share(run)
         eta = _eta(run, now, step, planned_steps)
-        return Status(
+        status = Status(
             name=run.name,
             run_id=run.id,
             host=run.host,
@@ -99,8 +99,9 @@ def snapshot(run: Run) -> Status:
                 checkpoint_failures=saves.failures,
                 evaluations=control.evaluations.count,
             ),
-            events=tuple(run.outputs.recent),
         )
+        run.outputs.post(run.findings.examine(status, saves.failing, now))
+        return replace(status, findings=run.findings.open, events=tuple(run.outputs.recent))
 
 
 def freeze(run: Run) -> Status:

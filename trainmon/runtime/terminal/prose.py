@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from trainmon.core import events
 from trainmon.core.intervals import format_duration
-from trainmon.core.status import Event, EventKind
+from trainmon.core.status import Event, EventKind, FindingKind
 from trainmon.runtime.terminal.text import SCALARS_IN_A_LINE, first_few, join, scalars
 
 _RESHUFFLED = (
@@ -14,6 +14,15 @@ _RESHUFFLED = (
 )
 _JUMP = '. rec.batches(loader, skip="indices") would jump there without loading them'
 _KEEP_PLACE = ". A loader that keeps its own place, such as a StatefulDataLoader, needs no skipping"
+
+# A stall and a failed save have lines of their own in the log.
+_FINDINGS: dict[FindingKind, tuple[int, str]] = {
+    "diverged": (logging.WARNING, "recovered from the divergence"),
+    "stalled": (logging.DEBUG, "recovered from the stall"),
+    "save_failing": (logging.DEBUG, "saving again after the trouble"),
+    "straggler": (logging.WARNING, "the ranks are even again after the lag"),
+    "will_not_fit": (logging.INFO, "on time for the deadline again after the shortfall"),
+}
 
 
 class Prose(NamedTuple):
@@ -83,5 +92,14 @@ def describe(event: events.RunEvent) -> Prose:
                 f"step {step}: no progress for {format_duration(seconds)}"
             )
             return Prose("stall", logging.ERROR, text, f". The stacks: {stacks}")
+        case events.Found(finding):
+            return Prose("finding", _FINDINGS[finding.kind][0], finding.message)
+        case events.Recovered(finding):
+            level, words = _FINDINGS[finding.kind]
+            text = f"{words} that began at step {finding.since_step}"
+            return Prose("recovery", min(level, logging.INFO), text)
+        case events.RolledBack(_, from_step, checkpoint, _):
+            text = f"rolled back from step {from_step} to step {checkpoint.step}"
+            return Prose("rollback", logging.WARNING, text, ", and going on with the next batch")
         case events.Warned(text):
             return Prose("warning", logging.WARNING, text)

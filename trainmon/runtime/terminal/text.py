@@ -17,6 +17,7 @@ _REASONS: dict[StopReason | None, str] = {
     "signal": "stopped on a signal",
     "stalled": "stalled",
     "error": "raised an error",
+    "diverged": "stopped for a divergence",
 }
 
 
