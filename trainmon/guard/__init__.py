@@ -1,0 +1,1 @@
+"""Notices that a run has diverged, and keeps a way back. Read `rule.py`, then `guard.py`."""
