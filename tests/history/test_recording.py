@@ -217,4 +217,4 @@ def test_it_keeps_the_command_and_the_scripts_commit_but_no_secret(tmp_path, run
     ],
 )
 def test_what_looks_like_a_secret_is_hidden(typed, kept):
-    assert " ".join(without_secrets(typed.split(), None)) == (kept or typed)
+    assert " ".join(without_secrets(typed.split(), ())) == (kept or typed)

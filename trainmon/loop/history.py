@@ -35,13 +35,13 @@ _RATES = ("samples_per_second", "tokens_per_second")
 class History:
     """What a write fails on is kept and tried again, while later steps fill the run's backlog."""
 
-    def __init__(self, run: Run, token: str | None, warn: Once) -> None:
+    def __init__(self, run: Run, secrets: Sequence[str], warn: Once) -> None:
         self._folder = history_folder()
         # Named like the publisher, so that a disk that hangs both of them is reported once.
         self.name = f"the run directory {self._folder.parent}"
         self.heartbeat_seconds: float | None = WRITE_SECONDS
         self._run, self._writer, self._warn = run, Writer(), warn
-        self._origin = Origin.of_this_process(token)
+        self._origin = Origin.of_this_process(secrets)
         self._asked_name = run.settings.name or process.script_name()
         self._git_commit: str | None = None
         self._has_started = self._is_complete = False

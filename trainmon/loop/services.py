@@ -106,6 +106,7 @@ class Services:
         run.outputs.open(publisher, self._status)  # which gives the run a name of its own
         if run.settings.history:
             self._keep_history(warn_of_disk)
+        self._report_elsewhere()
         token_path = str(RunDirectory().folder(run.name) / TOKEN)
         if run.settings.serve:
             self._serve(token_path)
@@ -122,7 +123,20 @@ class Services:
             run.warn(f"training without a history, as pyarrow does not load: {error}")
             return
         run.backlog = Backlog()
-        run.hurry_history = run.outputs.open(History(run, self.token, warn_of_disk), self._status)
+        settings = run.settings
+        hidden = list(filter(None, (self.token, settings.push, *settings.notify)))
+        run.hurry_history = run.outputs.open(History(run, hidden, warn_of_disk), self._status)
+
+    def _report_elsewhere(self) -> None:
+        run, settings = self._run, self._run.settings
+        if settings.notify:
+            from trainmon.notifying.output import Notifier
+
+            run.outputs.open(Notifier(settings.notify, self._will_requeue), self._status)
+        if settings.push:
+            from trainmon.pushing.output import Pusher
+
+            run.outputs.open(Pusher(settings.push), self._status)
 
     def _serve(self, token_path: str) -> None:
         from trainmon.server.thread import Server
@@ -155,12 +169,18 @@ class Services:
         left = deadline.at - run.clock() if deadline else math.inf
         return min(left / 2, HURRIED_LINGER_SECONDS if run.signals.received else math.inf)
 
-    def _requeue(self) -> None:
+    def _may_requeue(self) -> bool:
         run = self._run
         is_wanted = run.settings.requeue and exit_code(run.control.stop_reason) == RUN_ME_AGAIN
-        if run.signals.is_interrupted or not (is_wanted and run.job and run.peers.rank == 0):
-            return
-        if any(run.control.saves.counts.values()):
+        is_leader = run.job is not None and run.peers.rank == 0
+        return is_wanted and is_leader and not run.signals.is_interrupted
+
+    def _will_requeue(self) -> bool:
+        return self._may_requeue() and any(self._run.control.saves.counts.values())
+
+    def _requeue(self) -> None:
+        run = self._run
+        if run.job and self._will_requeue():
             run.job.requeue()
-        else:
+        elif self._may_requeue():
             run.warn("not requeueing: this job saved nothing new, and the next would not")

@@ -9,11 +9,13 @@ import signal
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, ValidationError
 
 from trainmon.core.intervals import MAX_COUNT, OFF, Every, parse_count, parse_duration, parse_every
+from trainmon.notifying.setting import read_notify
+from trainmon.pushing.setting import read_push
 from trainmon.runtime.directory.layout import custom_directory
 from trainmon.runtime.inputs import OFF_WORDS, ON_WORDS, is_url, read_token, variable
 
@@ -34,6 +36,10 @@ _OTHER_NAMES = {
     "max_(run)?time|wall_?time|^timeout": "time_limit",
     "(run|exp|experiment|job)_name": "name",
     "progress|tqdm": "progress",
+    "^monitor$|guard": "watch",
+    "on_nan|diverge|rollback": "on_divergence",
+    "slack|webhook|apprise|notif": "notify",
+    "remote_write|pushgateway": "push",
 }
 
 
@@ -73,6 +79,11 @@ def _every(value: object, *, allow_auto: bool = False) -> Every:
     return parse_every(value, allow_auto=allow_auto)
 
 
+def _policy(value: object) -> object:
+    word = re.sub(r"[\s_-]", "", str(value)).lower()
+    return "off" if word in OFF_WORDS else "warn" if word in ON_WORDS else word
+
+
 def _time_limit(value: object) -> float | None:
     return None if str(value).lower() in OFF else parse_duration(value)
 
@@ -82,6 +93,7 @@ Whole = Annotated[int, BeforeValidator(_number)]
 Count = Annotated[Whole, Field(ge=1, le=MAX_COUNT)]
 Flops = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 Cadence = Annotated[Every, PlainValidator(_every)]
+Policy = Annotated[Literal["warn", "stop", "rollback", "off"], BeforeValidator(_policy)]
 SaveCadence = Annotated[Every, PlainValidator(partial(_every, allow_auto=True))]
 
 
@@ -109,6 +121,11 @@ class Settings(BaseModel, frozen=True):
     mtbf: Seconds = 86400.0
     stall_after: Seconds = 300.0
     abort_on_stall: bool = False
+
+    watch: Annotated[str, Field(max_length=200)] | None = None
+    on_divergence: Policy = "warn"
+    notify: Annotated[tuple[str, ...], PlainValidator(read_notify), Field(repr=False)] = ()
+    push: Annotated[str | None, PlainValidator(read_push), Field(repr=False)] = None
 
     distributed: bool = True
     distinct_data: bool = True

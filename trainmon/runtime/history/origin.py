@@ -4,6 +4,7 @@ import itertools
 import re
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -32,13 +33,13 @@ class Origin(NamedTuple):
     script_folder: Path | None
 
     @classmethod
-    def of_this_process(cls, token: str | None) -> "Origin":
+    def of_this_process(cls, secrets: Sequence[str]) -> "Origin":
         folder = script_folder = None
         with suppress(OSError):  # the working directory has been deleted
             folder = str(Path.cwd())
             if script := getattr(sys.modules.get("__main__"), "__file__", None):
                 script_folder = Path(script).absolute().parent
-        return cls(without_secrets(sys.orig_argv[:_MAX_ARGUMENTS], token), folder, script_folder)
+        return cls(without_secrets(sys.orig_argv[:_MAX_ARGUMENTS], secrets), folder, script_folder)
 
     def git_commit(self) -> str | None:
         """Of the script, or else of the working directory. It runs git, so it may take a while."""
@@ -57,14 +58,16 @@ class Origin(NamedTuple):
         return None
 
 
-def without_secrets(arguments: list[str], token: str | None) -> tuple[str, ...]:
+def without_secrets(arguments: list[str], secrets: Sequence[str]) -> tuple[str, ...]:
     def shown(before: str, argument: str) -> str:
         name, equals, value = argument.partition("=")
-        if equals and (_SECRET_NAME.fullmatch(name) or value == token):
+        if equals and (_SECRET_NAME.fullmatch(name) or value in secrets):
             return f"{name}={_HIDDEN}"
         is_value = before.startswith("-") and not argument.startswith("--")
-        if argument == token or (is_value and _SECRET_NAME.fullmatch(before)):
+        if argument in secrets or (is_value and _SECRET_NAME.fullmatch(before)):
             return _HIDDEN
+        for url in (secret for secret in secrets if "://" in secret):  # such as one of a list
+            argument = argument.replace(url, _HIDDEN)
         argument = _CREDENTIALS.sub(_HIDDEN, argument[: 2 * _MAX_CHARACTERS])
         return _QUERY_SECRET.sub(rf"\1{_HIDDEN}", argument)[:_MAX_CHARACTERS]
 

@@ -1,0 +1,1 @@
+"""Tells a run's owner what needs a person, through Apprise."""

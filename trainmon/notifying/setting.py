@@ -1,0 +1,2 @@
+def read_notify(value: object) -> tuple[str, ...]:
+    raise NotImplementedError

@@ -1,0 +1,2 @@
+def read_push(value: object) -> str | None:
+    raise NotImplementedError
