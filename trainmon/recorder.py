@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from types import TracebackType
 from typing import Any, Literal, TypeVar, overload
 
@@ -13,10 +13,12 @@ from trainmon.core.intents import Kind
 from trainmon.core.intervals import Duration, Intervals, parse_every
 from trainmon.core.state import read_state
 from trainmon.core.status import Status, exit_code
+from trainmon.guard.guard import Guard
+from trainmon.guard.watch import Watch
 from trainmon.loop import resume
 from trainmon.loop.dispatcher import Dispatcher
 from trainmon.loop.evaluator import CutShort, Evaluator
-from trainmon.loop.extensions import Log, relieve_backlog, watch_device
+from trainmon.loop.extensions import Extension, Log, relieve_backlog, watch_device
 from trainmon.loop.plain import PlainLoop
 from trainmon.loop.run import Run
 from trainmon.loop.saver import Saver, Saving
@@ -101,20 +103,28 @@ class Recorder:
             checked = checked.model_copy(
                 update={"save_every": parse_every("auto", allow_auto=True)}
             )
+        if checked.on_divergence == "rollback" and state is None:
+            raise ValueError("on_divergence: 'rollback' needs `state`. Without it, use 'stop'")
         age = process.claim_age_seconds()
         given: dict[Kind, object] = {"save": state or save, "evaluate": evaluate, "log": log}
         callbacks = {kind for kind, callback in given.items() if callback is not None}
         self._run = run = Run(checked, callbacks, clock or time.monotonic, 0.0 if clock else age)
         self._at_hand = run.for_the_fast_path()
         evaluator = Evaluator(run, evaluate, self._loop_type.scripted_evaluations)
-        extensions = watch_device, relieve_backlog, Log(log)
+        extensions: list[Extension] = [watch_device, relieve_backlog, Log(log)]
+        self._guard, self._stack = None, ExitStack()
+        if checked.on_divergence != "off":
+            run.watcher = watch = Watch(run)
+            self._guard = Guard(run, watch)
+            extensions += self._guard, watch
         self._dispatcher = Dispatcher(run, Saver(run, save), evaluator, extensions)
         if state is None or checkpoints is None:
             self._loop = self._loop_type(run, self._dispatcher)
         else:
             from trainmon.resuming.loop import ResumingLoop  # it imports torch
 
-            self._loop = ResumingLoop(run, self._dispatcher, state, folder_of(checkpoints))
+            folder = folder_of(checkpoints)
+            self._loop = ResumingLoop(run, self._dispatcher, state, folder, self._guard)
         self._services = Services(run)
 
     def __enter__(self) -> "Recorder":
@@ -123,6 +133,9 @@ class Recorder:
         hide_from_compiler(Recorder, type(self._loop), Saver, Evaluator)
         try:
             self._services.start()
+            self._stack.callback(self._loop.close)
+            if self._guard:
+                self._stack.enter_context(self._guard.on_duty())
             self._loop.open()
             self._run.begin()
             self._loop.start(weights_are_loaded=True)
@@ -154,7 +167,7 @@ class Recorder:
         finally:
             self._dispatcher.release()
             try:
-                self._loop.close()
+                self._stack.close()
             finally:
                 self._services.stop(linger=linger)
         return was_cut
@@ -284,7 +297,7 @@ class Recorder:
 
     @property
     def exit_code(self) -> int:
-        """75 ("run me again") after a time limit or a signal, 1 after an error or stall, else 0."""
+        """75 ("run me again") after a time limit or a signal, 1 after any failure, else 0."""
         return exit_code(self._run.control.reason_on_leaving())
 
 

@@ -1,15 +1,16 @@
 """Decides what a run does between two steps. It alone owns that state, and it does no I/O.
 
 Invariants, which tests/core/test_control.py checks for one rank and for many:
-  1. At a boundary the order is log, evaluate, save, stop.
+  1. At a boundary the order is log, evaluate, roll back, save, stop.
   2. An action depends only on what all ranks share: agreed intents, the position, and outcomes.
      A rank's own timers, requests and signals show in `wanted()`, and count once they are agreed.
   3. An intent stays due until its action begins, or the loop has ignored the offer of it.
   4. At most one save is under way. A step counts as saved only once that save has succeeded.
   5. Every stop but "stop:unsaved" ends with a checkpoint that holds everything, or with an error,
-     unless `refuse_saves` was called.
+     unless `refuse_saves` was called, or the run is broken or stops as diverged.
   6. An evaluation that a stop displaces is owed: the checkpoint says so, and a resume runs it.
   7. A request ends as done only if its action was completed.
+  8. The run is judged before each save. Unless it is sound, no save is made by the schedule.
 """
 
 import math
@@ -36,7 +37,7 @@ from trainmon.core.intents import (
 from trainmon.core.intervals import parse_every
 from trainmon.core.position import Position
 from trainmon.core.requests import Requests
-from trainmon.core.saves import Contents, SaveAttempt, Saves
+from trainmon.core.saves import Contents, Health, SaveAttempt, Saves
 from trainmon.core.schedule import Schedule
 from trainmon.core.state import Owed
 from trainmon.core.status import Checkpoint, StopReason, Trigger
@@ -65,6 +66,7 @@ _NOT_SAVED = (
     "nothing was saved: the Recorder has no `save` callback, and the loop did not answer Due.save "
     "with `with rec.saving():`"
 )
+_NOT_RESUMABLE = "the run was not finite at step {}, so that checkpoint is no place to resume from"
 _NOT_EVALUATED = (
     "nothing was evaluated: the Recorder has no `evaluate` callback, and the loop did not answer "
     "Due.evaluate with `with rec.evaluating():`"
@@ -114,6 +116,9 @@ class Control:
         self._bodies_done = 0
         self._defers, self._deferrals = False, 0
         self._may_save = True
+        self._health: Health = "sound"
+        self._is_resumable = True
+        self._health_step = 0  # at which it last changed
         self._signal_answered_at = math.inf
 
     # Deciding.
@@ -148,7 +153,16 @@ class Control:
         if boundary not in ("load", "tail_end"):
             yield from self._run_extensions(boundary)
             yield from self._evaluate(boundary)
-        if not (self._stops_due(can_stop) or defers):
+        yield from self._judge(boundary, can_stop, defers)
+        if "rollback" in self._due:
+            if defers:
+                return
+            yield from self._roll_back(boundary)
+        # One more step shows whether an overflow was a lone one.
+        is_news = self._health == "unsure" and self._health_step == self._position.step
+        waits = is_news and boundary not in ("load", "between", "exit")
+        can_stop &= not waits
+        if not (self._stops_due(can_stop) or defers or waits):
             yield from self._save_if_due(boundary, can_stop)
         if stops := self._take(self._stops_due(can_stop)):
             yield from self._stop(boundary, stops)
@@ -271,13 +285,34 @@ class Control:
         self._timers.restart("evaluate", self._now)
         self._events.append(events.Warned(warning, warning))
 
+    def _judge(self, boundary: Boundary, can_stop: bool, defers: bool) -> Iterator[Action]:
+        if self.stop_reason:
+            return
+        if self._stops_due(can_stop):
+            yield actions.RunExtensions({"judge:last"})
+        elif self._could_save(boundary) and not defers:
+            yield actions.RunExtensions({"judge"})
+
+    def _roll_back(self, boundary: Boundary) -> Iterator[Action]:
+        self._take({"rollback"})
+        has_data = self._position.has_epochs_left and "stop:data_exhausted" not in self._due
+        if has_data and boundary != "exit":
+            yield from self._wait_for_save()
+            yield actions.RunExtensions({"rollback"})
+        else:
+            self._due |= {"stop:diverged"}
+
+    def _could_save(self, boundary: Boundary) -> bool:
+        is_due = bool(of_kind(self._due, "save")) and not self._is_held("save", boundary)
+        is_free = not self.saves.under_way or boundary == "exit" or bool(self._due & ANEW)
+        return is_due and is_free and self._may_save
+
     def _save_if_due(self, boundary: Boundary, can_stop: bool) -> Iterator[Action]:
-        if not (of_kind(self._due, "save") and self._may_save) or self._is_held("save", boundary):
+        is_allowed = self._health == "sound" or "save:request" in self._due
+        if not (is_allowed and self._could_save(boundary)):
             return
         if boundary == "exit" or self._due & ANEW:
             yield from self._wait_for_save()
-        elif self.saves.under_way:
-            return
         yield from self._save_now(boundary)
         if can_stop and not self.stop_reason:
             # If a signal came during this save, or it uses up the time, it can be the last.
@@ -317,6 +352,8 @@ class Control:
     def _stop(self, boundary: Boundary, stops: Intents) -> Iterator[Action]:
         is_first = self.stop_reason is None
         self._stops |= stops
+        if self._health == "broken" and is_first and stops <= URGENT:
+            self._stops |= {"stop:diverged"}  # or each new job would diverge in the same way
         if "stop:signal" in stops:
             self._signal_answered_at = min(self._signal_answered_at, self._now)
         if self._stops & URGENT and (self._owed() or self.evaluations.was_cut):
@@ -332,6 +369,8 @@ class Control:
             else:
                 self._take(of_kind(self._due, "save"))
                 self._requests.finish(self._take_requests("save"), error="stopped without saving")
+            if self._may_save:  # it is the divergence that leaves nothing to save
+                self._requests.finish(self._start("stop:requested"))
         self._requests.finish(self._start("stop:unsaved"))
 
     def _save_last(self, boundary: Boundary) -> Iterator[Action]:
@@ -406,7 +445,7 @@ class Control:
 
     @property
     def has_save_or_stop_due(self) -> bool:
-        return bool(of_kind(self._due, "save", "stop"))
+        return bool(of_kind(self._due, "save", "stop")) or "rollback" in self._due
 
     # This rank's own intents.
 
@@ -468,6 +507,21 @@ class Control:
         self._now = now
         self._asked |= set(raised)
 
+    def record_verdict(self, health: Health, *, is_resumable: bool) -> None:
+        if health != self._health:
+            self._health, self._health_step = health, self._position.step
+        self._is_resumable = is_resumable
+
+    def record_rolled_back(self, rollback: events.RolledBack) -> None:
+        """The step is saved again, with the place in the data that it now has."""
+        self.record_verdict("sound", is_resumable=True)
+        self._take({"stop:completed", "save:final", "save:best", "save:steps", "evaluate:steps"})
+        self._due |= {"save:again"}
+        self.evaluations.resume(is_done=False)
+        self._logged_step, checkpoint = None, rollback.checkpoint
+        self.saves.go_on_from(checkpoint, Contents(checkpoint.step), self._steps.seconds)
+        self._events.append(rollback)
+
     def record_schedule(self, requests: list[str], changes: Mapping[str, str]) -> None:
         for setting, text in changes.items():
             self._schedule.by_setting[setting].every = parse_every(text, allow_auto=True)
@@ -502,7 +556,8 @@ class Control:
         trigger: Trigger = label(self._take(of_kind(self._due, "save"))) or "manual"
         contents = Contents(self._position.step, self._position.stored_epoch, bool(self._owed()))
         requests, is_last = self._take_requests("save"), self.stop_reason is not None
-        self.saves.begin(SaveAttempt(contents, trigger, requests, self._steps.seconds, is_last))
+        seconds, is_resumable = self._steps.seconds, self._is_resumable
+        self.saves.begin(SaveAttempt(contents, trigger, requests, seconds, is_last, is_resumable))
         self._timers.restart("save", now)
 
     def record_in_flight(self, since: float) -> None:
@@ -518,6 +573,8 @@ class Control:
         self.measure_save(checkpoint.duration_seconds or 0.0, blocked_seconds)
         self._requests.finish(save.requests, path=checkpoint.path)
         self._events.append(events.Saved(checkpoint))
+        if not save.is_resumable:
+            self._events.append(events.Warned(_NOT_RESUMABLE.format(checkpoint.step), "unfit"))
 
     def record_save_failed(
         self, error: BaseException, traceback: str | None, now: float, *, ends_run: bool = False
@@ -573,8 +630,8 @@ class Control:
         self._due = of_kind(TABLE.keys() & owed.evaluations, "evaluate")
         self.evaluations.resume(is_done=owed.is_evaluated)
         self._offers.clear()
-        self.saves.last = checkpoint
-        self.saves.contents = Contents(checkpoint.step, self._position.epoch, bool(self._owed()))
+        contents = Contents(checkpoint.step, self._position.epoch, bool(self._owed()))
+        self.saves.go_on_from(checkpoint, contents, self._steps.seconds)
         self._events.append(events.Resumed(checkpoint.step, checkpoint.path))
 
     def _owed(self) -> Intents:
@@ -610,7 +667,8 @@ class Control:
 
     @property
     def _ends_with_save(self) -> bool:
-        return bool(self._stops - {"stop:unsaved"}) and self._may_save
+        is_worth_it = self._health != "broken" and "stop:diverged" not in self._stops
+        return bool(self._stops - {"stop:unsaved"}) and self._may_save and is_worth_it
 
     def _take(self, intents: Intents) -> Intents:
         taken = self._due & intents

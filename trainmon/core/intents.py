@@ -18,8 +18,8 @@ class Row(NamedTuple):
     anew: bool = False  # a checkpoint of this step, whole or under way, does not serve for it
 
 
-# Where several come at one step, the first names the save or the stop. A run that is complete or
-# was asked to stop must not be run again, so those reasons come before a signal.
+# Where several come at one step, the first names the save or the stop. A run that has diverged, is
+# complete or was asked to stop must not be run again, so those reasons come before a signal.
 TABLE: dict[Intent, Row] = {
     "log:steps": Row("log"),
     "log:epoch": Row("log"),
@@ -38,6 +38,7 @@ TABLE: dict[Intent, Row] = {
     "save:final": Row("save", "final", merges=True),
     "save:best": Row("save", "best", anew=True),
     "save:again": Row("save", "retry", anew=True),  # the state has changed since the step's save
+    "stop:diverged": Row("stop", "diverged"),
     "stop:completed": Row("stop", "completed"),
     "stop:requested": Row("stop", "requested", prompt=True),
     "stop:unsaved": Row("stop", "requested", prompt=True),
@@ -45,6 +46,9 @@ TABLE: dict[Intent, Row] = {
     "stop:signal": Row("stop", "signal", prompt=True, urgent=True),
     "stop:data_exhausted": Row("stop", "data_exhausted"),
     "stop:left": Row("stop", "completed"),  # the loop has left the `with` by itself
+    "judge": Row("extension"),  # the ranks tell each other whether the run is sound
+    "judge:last": Row("extension"),  # the same before a stop
+    "rollback": Row("control"),
     "schedule": Row("control"),
     "settle": Row("control"),  # a background save may be over on every rank
     "short_of_time": Row("control"),  # the next action would not end before the deadline

@@ -55,6 +55,10 @@ class Position:
         return self.is_drained or (self.stage == "last_batch" and self.is_between_steps)
 
     @property
+    def has_epochs_left(self) -> bool:
+        return self.total_epochs is None or self.epoch + self.closes_epoch < self.total_epochs
+
+    @property
     def is_drained(self) -> bool:
         return self.stage in ("drained", "unfinished")
 
@@ -134,6 +138,11 @@ class Position:
     def distrust_epoch(self) -> None:
         """The epoch under way will not show how many steps an epoch has."""
         self._anchor_step, self._anchor_batches = self.step, self.batches
+
+    def rewind(self, step: int) -> None:
+        """The steps go back, and the data goes on."""
+        self.step, self.leftover_step = step, None
+        self.distrust_epoch()
 
     def place(self) -> Place:
         """Where a resume would carry on."""

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import deque
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from trainmon.core.events import cause_of
 from trainmon.core.status import TRIGGERS, Checkpoint, Trigger
@@ -12,6 +12,12 @@ from trainmon.core.status import TRIGGERS, Checkpoint, Trigger
 FIRST_RETRY_SECONDS = 10.0
 LAST_RETRY_SECONDS = 300.0
 _REMEMBERED = 5
+
+Health = Literal[
+    "sound",
+    "unsure",  # the watched scalar's last value was not finite, which may be a lone overflow
+    "broken",  # several were not, or the weights are not
+]
 
 
 class Contents(NamedTuple):
@@ -29,6 +35,7 @@ class SaveAttempt:
     requests: list[str]
     step_seconds: float
     is_last: bool
+    is_resumable: bool
 
 
 class Failure(NamedTuple):
@@ -39,8 +46,9 @@ class Failure(NamedTuple):
 class Saves:
     def __init__(self) -> None:
         self.last: Checkpoint | None = None
+        self.resumable: Checkpoint | None = None  # the last, unless that is of a broken run
         self.contents = Contents()
-        self.saved_step_seconds = 0.0  # how much of this process's step time `last` holds
+        self.saved_step_seconds = 0.0  # how much of this process's step time `resumable` holds
         self.counts = dict.fromkeys(TRIGGERS, 0)
         self.failures = 0
         self.failing: Failure | None = None  # until a save succeeds
@@ -56,12 +64,16 @@ class Saves:
 
     @property
     def step(self) -> int:
-        return self.last.step if self.last else 0
+        return self.resumable.step if self.resumable else 0
 
     def measure(self, seconds: float, blocked_seconds: float) -> None:
         self._costs.append((seconds, blocked_seconds))
         self.longest_seconds = max(seconds for seconds, _ in self._costs)
         self.blocked_seconds = statistics.median(blocked for _, blocked in self._costs)
+
+    def go_on_from(self, checkpoint: Checkpoint, contents: Contents, step_seconds: float) -> None:
+        self.last = self.resumable = checkpoint
+        self.contents, self.saved_step_seconds = contents, step_seconds
 
     def begin(self, save: SaveAttempt) -> None:
         assert self.under_way is None
@@ -70,7 +82,8 @@ class Saves:
     def succeed(self, checkpoint: Checkpoint) -> SaveAttempt:
         save = self._end()
         self.last, self.contents = checkpoint, save.contents
-        self.saved_step_seconds = save.step_seconds
+        if save.is_resumable:
+            self.resumable, self.saved_step_seconds = checkpoint, save.step_seconds
         self.counts[save.trigger] += 1
         self.failing = None
         self._retry_seconds = FIRST_RETRY_SECONDS

@@ -1,1 +1,1 @@
-"""Notices that a run has diverged, and keeps a way back. Read `rule.py`, then `guard.py`."""
+"""Notices that a run has diverged, and keeps a way back. Read `rule.py`, `watch.py`, `guard.py`."""

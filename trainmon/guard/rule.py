@@ -5,7 +5,7 @@ Nor does the way in which the values are cut into batches.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median_high
 
@@ -56,35 +56,48 @@ class Rule:
             return excursion.since_step if has_led_here else self.overflowed_at
         return excursion.since_step if excursion else self.overflowed_at if self.overflows else None
 
-    def add(self, steps: Sequence[int], values: list[float]) -> None:
+    def follow(self, steps: Sequence[int], values: list[float]) -> Iterator[None]:
+        """Takes in the values, and pauses wherever `has_diverged` changes."""
         start = 0
         while start < len(values):
             length = stretch_length(self.stretch_began)
             part = values[start : start + self.stretch_began + length - self.age]
-            if not self.excursion and math.isfinite(sum(part)) and max(part) <= self.baseline.usual:
+            is_usual = math.isfinite(sum(part)) and max(part) <= self.baseline.usual
+            if is_usual and self.since_step is None:
                 self._note(part)
             else:
-                for step, value in zip(steps[start : start + len(part)], part, strict=True):
-                    self._add_one(step, value)
+                yield from self._follow_closely(steps[start : start + len(part)], part)
             start += len(part)
             if self.age == self.stretch_began + length:
                 self.stretch_began = self.age
                 if not self.has_blown_up:
                     self.baseline.learn(length, self.recent)
 
+    def _follow_closely(self, steps: Sequence[int], values: list[float]) -> Iterator[None]:
+        usual, noted = self.baseline.usual, 0
+        for index, value in enumerate(values):
+            if self.excursion or self.overflows or not -math.inf < value < usual:
+                self._note(values[noted:index])
+                had_diverged, noted = self.has_diverged, index + 1
+                self._add_one(steps[index], value)
+                if self.has_diverged != had_diverged:
+                    yield
+        self._note(values[noted:])
+
     def _note(self, finite: list[float]) -> None:
-        self.age, self.overflows = self.age + len(finite), 0
+        self.age += len(finite)
         self.recent = (self.recent + finite[-SAMPLE:])[-SAMPLE:]
 
     def _add_one(self, step: int, value: float) -> None:
         if math.isfinite(value):
+            self.overflows = 0
             self._note([value])
-            self._follow(step, is_high=value > self.baseline.usual)
+            self._track(step, is_high=value > self.baseline.usual)
         elif self.age:
             self.overflowed_at = self.overflowed_at if self.overflows else step
             self.overflows += 1
 
-    def _follow(self, step: int, *, is_high: bool) -> None:
+    def _track(self, step: int, *, is_high: bool) -> None:
         if not (is_high or self.excursion):
             return
         self.excursion = excursion = self.excursion or Excursion(step)

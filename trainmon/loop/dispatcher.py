@@ -20,7 +20,6 @@ from trainmon.runtime.grace import grace_in_force
 # to read, or a deadline that depends on the pace.
 TICK_SECONDS = 30.0
 QUICK_TICK_SECONDS = 0.5
-TICK_STEPS = 4096
 
 
 class Dispatcher:
@@ -54,9 +53,13 @@ class Dispatcher:
         now, (at, step) = run.clock(), run.control.next_alarm()
         is_quick = run.scalars.sees_tensors or run.schedule.deadline
         alarm.time = min(at, now + (QUICK_TICK_SECONDS if is_quick else TICK_SECONDS))
-        alarm.step = min(step, run.position.step + TICK_STEPS)
+        alarm.step = min(step, run.position.step + run.tick_steps)
         if run.peers.carried_out(now):
             alarm.ring()
+
+    def judge(self) -> None:
+        """For a save that the loop begins by itself, so that `Control` can't ask for it."""
+        self._carry_out(actions.RunExtensions({"judge"}))
 
     def abandon(self, error: BaseException) -> None:
         """The end of the `with` by an exception, which starts no save and meets no other rank."""

@@ -46,7 +46,8 @@ class History:
         self._git_commit: str | None = None
         self._has_started = self._is_complete = False
         self._written_step = 0
-        self._unwritten: Backlog | None = None
+        self._unwritten: deque[Backlog] = deque()
+        self._rolled_back_to: int | None = None
         earlier = map(vars, run.outputs.recent.copy())  # such as a resume before the `with`
         self._events: deque[dict[str, Any]] = deque(earlier, maxlen=MAX_QUEUED)
         self._clock_offset = time.time() - run.clock()
@@ -72,9 +73,9 @@ class History:
             attempt = self._attempt()
             if self._writer.open(attempt) and self._written_step > attempt.first_step:
                 self._note_gap(attempt.first_step + 1, self._written_step)  # it was deleted
-            if self._unwritten:
-                self._write_values(self._unwritten)
-            self._write_values(self._take_backlog())
+            self._write_values(status)
+            self._take_backlog()
+            self._write_values(status)
             if self._events:
                 self._writer.append_events(self._events)
                 self._events.clear()
@@ -92,7 +93,7 @@ class History:
         pass
 
     def _attempt(self) -> Attempt:
-        run = self._run
+        run, back_to = self._run, self._rolled_back_to
         with run.lock:
             return Attempt(
                 path=self._folder / run.id,
@@ -104,8 +105,8 @@ class History:
                 working_directory=self._origin.working_directory,
                 git_commit=self._git_commit,
                 started_timestamp_seconds=run.started_timestamp,
-                first_step=run.first_step,
-                parent=run.parent_process_id,
+                first_step=run.first_step if back_to is None else back_to,
+                parent=run.parent_process_id if back_to is None else run.process_id,
             )
 
     def _note_figures(self, status: Status) -> None:
@@ -119,32 +120,43 @@ class History:
             self._phases_noted_at = status.elapsed_seconds
             figures |= {f"phase_seconds/{phase}": s for phase, s in status.phase_seconds.items()}
         with self._run.lock:
+            is_undone = status.step > self._run.position.step
             for name, value in figures.items():
-                if value is not None and self._run.backlog:
+                if value is not None and self._run.backlog and not is_undone:
                     self._run.backlog.add(name, [status.step], [value])
 
-    def _take_backlog(self) -> Backlog:
+    def _take_backlog(self) -> None:
         run = self._run
         with run.lock:
             run.fold()
-            backlog, run.backlog = run.backlog or Backlog(), Backlog()
+            backlog, run.backlog = run.backlog, Backlog()
         # The run's clock may stand still while the machine sleeps. Timestamps never run backwards.
         if (offset := time.time() - run.clock()) > self._clock_offset + 1:
             self._clock_offset = offset
-        if steps := backlog.series.get(STEP_SECONDS):
-            ends = _ends(backlog, steps) + self._clock_offset
-            backlog.series[TIMESTAMP] = replace(steps, values=array("d", ends.tobytes()))
-        return backlog
+        while backlog:
+            if steps := backlog.series.get(STEP_SECONDS):
+                ends = _ends(backlog, steps) + self._clock_offset
+                backlog.series[TIMESTAMP] = replace(steps, values=array("d", ends.tobytes()))
+            self._unwritten.appendleft(backlog)
+            backlog = backlog.earlier
 
-    def _write_values(self, backlog: Backlog) -> None:
-        self._unwritten = backlog
-        if backlog.series:
-            self._writer.append_values(backlog.series)
-        self._unwritten = None
-        if steps := backlog.series.get(STEP_SECONDS):
-            self._written_step = steps.first_steps[-1] + steps.lengths[-1] - 1
-        if backlog.lost:
-            self._note_gap(*backlog.lost)
+    def _write_values(self, status: Status) -> None:
+        while self._unwritten:
+            backlog = self._unwritten[0]
+            if backlog.rollback:  # as after a resume, the steps go on in an attempt of their own
+                from_step, to_step = backlog.rollback
+                self._writer.write_status(replace(status, step=from_step))
+                self._writer.leave()
+                self._rolled_back_to = self._written_step = self._rated_step = to_step
+                backlog.rollback = None
+                self._writer.open(self._attempt())
+            if backlog.series:
+                self._writer.append_values(backlog.series)
+            self._unwritten.popleft()
+            if steps := backlog.series.get(STEP_SECONDS):
+                self._written_step = steps.first_steps[-1] + steps.lengths[-1] - 1
+            if backlog.lost:
+                self._note_gap(*backlog.lost)
 
     def _note_gap(self, first_step: int, last_step: int) -> None:
         """Ahead of the events that wait, so that the run's end stays its last."""
@@ -183,6 +195,15 @@ def _record(stamped: Stamped, status: Status) -> dict[str, Any] | None:
             details = {"step": checkpoint.step, "path": checkpoint.path}
         case events.Resumed(step, path) | events.KeptBest(step, path):
             details = {"step": step, "path": path}
+        case events.Found(finding) | events.Recovered(finding):
+            details = {"finding": finding.kind, "since_step": finding.since_step}
+        case events.RolledBack(onset, from_step, to):
+            details = {
+                "step": to.step,
+                "path": to.path,
+                "from_step": from_step,
+                "onset_step": onset,
+            }
         case events.Evaluated(step, _, scores):
             details = {"step": step, "scores": {k: json_number(v) for k, v in scores.items()}}
     return vars(shown) | {key: value for key, value in details.items() if value is not None}

@@ -22,6 +22,7 @@ class Pass:
     is_resumed: bool  # it takes up where a checkpoint left off
     declared: int | None
     first: int  # of the epoch's batches, the first that is this pass's
+    steps_before: int  # of this process
     shows_length: bool = True
     short_rank: int | None = None  # whose data ended first
 
@@ -49,7 +50,8 @@ class PassTracker:
                 f"{position.batches} of {declared or 'a stream'} may repeat or skip some samples"
             )
         self.begun += 1
-        return Pass(before, is_resumed, declared, 0 if is_resumed else position.batches)
+        first = 0 if is_resumed else position.batches
+        return Pass(before, is_resumed, declared, first, run.steps_here)
 
     def begin_work(self) -> None:
         run = self._run

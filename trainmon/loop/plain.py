@@ -57,7 +57,7 @@ class PlainLoop:
         reason = self._run.control.stop_reason
         self._passes_after_the_end += reason is not None
         is_spinning = self._passes_after_the_end > _MAX_PASSES_AFTER_THE_END
-        if is_spinning or reason in ("requested", "signal", "time_limit"):
+        if is_spinning or reason in ("requested", "signal", "time_limit", "diverged"):
             raise RuntimeError(
                 f"{call} began a new training pass after a stop ({reason}). Put "
                 "`if rec.due.stop: break` after the inner loop, before any other work"
@@ -70,11 +70,12 @@ class PlainLoop:
         self._epoch_ends_with = "body"
         try:
             while passes.catch_up():
-                before = position.step, passes.begun
+                before = self._run.steps_here, passes.begun
                 yield position.epoch
                 if self._run.control.stop_reason:
                     return
-                if before == (position.step, passes.begun) and position.total_epochs is None:
+                is_idle = before == (self._run.steps_here, passes.begun)
+                if is_idle and position.total_epochs is None:
                     passes.run_out()  # a body that draws from a spent loader of its own
                     return
                 passes.end_epoch("body_end")
@@ -88,8 +89,9 @@ class PlainLoop:
         self._passes.begin_work()
         stepless = 0
         while not control.stop_reason:
-            yield (step := position.step)
-            stepless = stepless + 1 if position.step == step else 0
+            step, undone = position.step, run.undone_steps
+            yield step
+            stepless = stepless + 1 if (position.step, run.undone_steps) == (step, undone) else 0
             if stepless > MAX_ACCUMULATION:
                 raise RuntimeError(f"{stepless} rounds of rec.steps() and no step: {CALL_STEP}")
             if stepless == 100 and not run.steps_here:
@@ -160,6 +162,8 @@ class PlainLoop:
         self._dispatcher.evaluator.note_scores(scalars)
 
     def own_save(self) -> AbstractContextManager[Saving]:
+        if not self._dispatcher.saver.is_writing:
+            self._dispatcher.judge()
         return self._dispatcher.saver.saving()
 
     def own_evaluation(self) -> AbstractContextManager[None]:
@@ -190,7 +194,7 @@ class PlainLoop:
 
     def _end_pass(self, loader: object, this: Pass) -> None:
         run, position = self._run, self._run.position
-        if position.step > this.before.step:
+        if run.steps_here > this.steps_before:
             self._training_loader = id(loader)
         elif position.batches > this.first and self._training_loader not in (None, id(loader)):
             position.forget_pass(this.before)

@@ -6,11 +6,11 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from trainmon.core.control import Control
 from trainmon.core.deadline import Deadline
@@ -22,7 +22,7 @@ from trainmon.core.requests import Requests
 from trainmon.core.schedule import Schedule
 from trainmon.core.stalls import Stall, patience_seconds
 from trainmon.core.state import NO_PAST, Lifetime
-from trainmon.core.status import Phase, Status
+from trainmon.core.status import Checkpoint, Phase, Status
 from trainmon.core.steps import Steps
 from trainmon.core.timeline import Timeline
 from trainmon.loop.outputs import Outputs
@@ -34,6 +34,20 @@ from trainmon.runtime.scalars import Scalars
 from trainmon.runtime.signals import Signals
 from trainmon.runtime.slurm import SlurmJob
 from trainmon.runtime.values import Counts
+
+TICK_STEPS = 4096
+
+
+class Watcher(Protocol):
+    """It is called under the run's lock, on whichever thread digests the steps."""
+
+    def see(self, name: str, steps: Sequence[int], values: list[float]) -> None: ...
+
+    @property
+    def good_checkpoint(self) -> Checkpoint | None: ...
+
+    @property
+    def spared_checkpoint(self) -> Checkpoint | None: ...
 
 
 @dataclass(slots=True)
@@ -69,6 +83,7 @@ class Run:
         self.started_timestamp = time.time() - age
         self.lock = threading.RLock()
         self.alarm = Alarm()
+        self.tick_steps = TICK_STEPS  # with nothing due, a step leaves the fast path this often
         self.thread: int | None = None  # the training thread, once the run is entered
 
         self.timeline = Timeline(origin=clock() - age)
@@ -79,6 +94,7 @@ class Run:
         self.outputs = Outputs(partial(getattr, self.position, "step"))
         self.warn = warn = self.outputs.warn
         self.scalars = Scalars(warn, self.alarm.ring)
+        self.watcher: Watcher | None = None
         self.backlog: Backlog | None = None  # where this process keeps a history
         self.hurry_history: Callable[[float], None] = lambda patience_seconds: None
         self.sample_counts, self.token_counts = Counts("samples", warn), Counts("tokens", warn)
@@ -105,13 +121,16 @@ class Run:
         self.earlier_samples: int | None = None
         self.earlier_tokens: int | None = None
 
+        self.undone_steps, self._undone_seconds = 0, 0.0  # by this process's rollbacks
         self.final_status: Status | None = None
         self._longest_pauses: dict[Phase, float] = {}
         self._controlling = 0
 
     @property
     def steps_here(self) -> int:
-        return max(0, self.position.step - self.first_step)  # another thread may look amid a load
+        """That this process has taken, so a rollback does not lower it."""
+        with self.lock:
+            return self.position.step + self.undone_steps - self.first_step
 
     @property
     def entered(self) -> bool:
@@ -160,7 +179,8 @@ class Run:
     def fold(self) -> None:
         """Digests the steps that the fast path has only noted."""
         with self.lock:
-            first, worked = self.first_step + self.steps.count + 1, self.steps.seconds
+            first = self.first_step + self.steps.count - self.undone_steps + 1
+            worked = self.steps.seconds
             if durations := self.steps.fold():
                 self.timeline.undecided = False
                 self.forecast.add_steps(durations)
@@ -169,6 +189,21 @@ class Run:
             for name, steps, values in self.scalars.fold():
                 if self.backlog:
                     self.backlog.add(SCALARS + name, steps, values)
+                if self.watcher:
+                    self.watcher.see(name, steps, values)
+
+    def rewind(self, step: int, productive_seconds: float) -> None:
+        """For a rollback, to the figures of its checkpoint."""
+        with self.lock:
+            self.fold()
+            undone = self.position.step - step
+            self.undone_steps += undone
+            self._undone_seconds += max(0.0, self.productive_seconds() - productive_seconds)
+            redone = self.past.redone_steps + undone
+            self.past = self.past.model_copy(update={"redone_steps": redone})
+            self.backlog = self.backlog and self.backlog.after_rollback(self.position.step, step)
+            self.position.rewind(step)
+            self.scalars.forget_latest()
 
     def record(self, name: str, value: Any) -> None:
         """At the last step. An evaluation's `loss` must not replace that step's in the history."""
@@ -221,7 +256,7 @@ class Run:
     def productive_seconds(self) -> float:
         """Spent computing steps that are finished, over the run's life."""
         finished = self.steps.seconds - self.timeline.data_seconds_at_step
-        return self.past.productive_seconds + max(0.0, finished)
+        return max(0.0, self.past.productive_seconds + max(0.0, finished) - self._undone_seconds)
 
     def lifetime(self) -> Lifetime:
         with self.lock:

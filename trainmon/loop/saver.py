@@ -48,6 +48,11 @@ class Saver:
         self.needs_no_loop = False  # a write ends without any collective of the script's
         self._write: _Write | None = None
 
+    @property
+    def is_writing(self) -> bool:
+        """Whether the caller is inside a save."""
+        return self._write is not None and self._write.blocked_seconds is None
+
     def save(self) -> None:
         """By the callback. A failure is only recorded, since `Control` decides what follows."""
         assert self.callback
@@ -61,7 +66,7 @@ class Saver:
     @contextmanager
     def saving(self) -> Iterator[Saving]:
         """By the loop, which also gets its own error back."""
-        if self._write and self._write.blocked_seconds is None:  # inside the save callback
+        if self._write and self.is_writing:
             yield self._write.handle
             return
         self.finish()

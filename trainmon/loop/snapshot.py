@@ -76,6 +76,7 @@ def snapshot(run: Run) -> Status:
             ),
             can_save="save" in run.callbacks or any(saves.counts.values()),
             last_checkpoint=saves.last,
+            last_good_checkpoint=run.watcher.good_checkpoint if run.watcher else None,
             save_in_flight=saves.in_flight_since is not None,
             unsaved_steps=step - saves.step,
             unsaved_seconds=steps.seconds - saves.saved_step_seconds,

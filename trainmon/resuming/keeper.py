@@ -10,6 +10,7 @@ from trainmon.core.events import KeptBest, cause_of
 from trainmon.core.intents import Intent
 from trainmon.core.state import read_state
 from trainmon.core.status import Checkpoint
+from trainmon.guard.guard import Guard
 from trainmon.loop import resume
 from trainmon.loop.dispatcher import Dispatcher
 from trainmon.loop.run import Run
@@ -24,6 +25,7 @@ from trainmon.resuming.replay import INEXACT, Replay
 from trainmon.resuming.scores import Scores
 from trainmon.resuming.shape import Shape
 from trainmon.resuming.store import Store
+from trainmon.resuming.weights import NOT_FINITE, Weights
 from trainmon.runtime import loaders, randomness
 from trainmon.runtime.checkpoints import Folder
 from trainmon.runtime.distributed.peers import RanksLostError
@@ -35,11 +37,17 @@ class Keeper:
     """It reads `state` anew for each save, so a script may put another optimizer there."""
 
     def __init__(
-        self, run: Run, dispatcher: Dispatcher, state: Mapping[str, Any], folder: Folder
+        self,
+        run: Run,
+        dispatcher: Dispatcher,
+        state: Mapping[str, Any],
+        folder: Folder,
+        guard: Guard | None,
     ) -> None:
         entries.check(state)
         self._run, self._dispatcher, self._state = run, dispatcher, state
         self._store, self.scores = Store(run, folder, state), Scores(run, folder)
+        self._folder, self._guard = folder, guard
         self.replay = Replay(state, run.warn)
         self.shape = Shape()
         self.is_exact = False  # it has resumed from a checkpoint that has the random state
@@ -56,8 +64,11 @@ class Keeper:
         self._store.open()
         self._frozen, self._buckets = Frozen(self._state), Buckets(self._state)
         self._stack.enter_context(self._other_loaders.watching(self._before_any_pass))
-        if found := self._store.find():
-            self._resume(found)
+        if self._guard:
+            self._guard.weights = Weights(self._state, self._store, self._folder, self.marks)
+        seeds = self.replay.moment(), self.replay.fingerprints()
+        if found := self._store.find(take=self._load):
+            self._resume(found, *seeds)
 
     def close(self) -> None:
         """Lets go of the script's objects too."""
@@ -190,22 +201,27 @@ class Keeper:
             ".shape": self.shape,
         }
 
-    def _resume(self, found: Found) -> None:
-        run, entry, contents = self._run, found.entry, found.contents
+    def _load(self, found: Found) -> None:
+        run, contents = self._run, found.contents
         with suppress(KeyError, ValueError):  # so that a failure below is in this run's history
             run.id = read_state(contents.entries[RECORDER].root).run_id
         self._store.check(found)
-        state = read_state(contents.entries[RECORDER].root)
+        read_state(contents.entries[RECORDER].root)  # a damaged one must leave all as it is
         self.is_exact = _REPLAY in contents.entries
         self.is_resized = self.is_exact and contents.ranks != run.peers.size
         things = self._things()
         # A loader's state holds for one way of sharing out the data among ranks.
         stale = {n for n, thing in things.items() if self.is_resized and entries.is_loader(thing)}
-
-        seeded, own = self.replay.moment(), self.replay.fingerprints()
         if self.is_exact and not self.is_resized:  # first, in case its backward pass runs hooks
             self._store.load(found, things, {_BUCKETS})
         self._store.load(found, things, contents.entries.keys() - stale - {_BUCKETS})
+        if weights := self._guard and self._guard.weights:
+            self._store.require(weights.are_finite(), NOT_FINITE)
+
+    def _resume(self, found: Found, seeded: Mapping[str, Any], own: dict[str, int]) -> None:
+        """`seeded` and `own` are the generators' states from before the load, and their digests."""
+        run, entry, contents = self._run, found.entry, found.contents
+        state = read_state(contents.entries[RECORDER].root)
         if self.is_resized:
             self.replay.forget_loader()
             first = run.peers.share(own)

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any, Literal, TypeVar
 
 from trainmon.core.actions import Due
+from trainmon.guard.guard import Guard
 from trainmon.loop.dispatcher import Dispatcher
 from trainmon.loop.evaluator import CutShort
 from trainmon.loop.passes import Pass
@@ -29,10 +30,15 @@ _CUT = "the evaluation that was cut short"
 
 class ResumingLoop(PlainLoop):
     def __init__(
-        self, run: Run, dispatcher: Dispatcher, state: Mapping[str, Any], folder: Folder
+        self,
+        run: Run,
+        dispatcher: Dispatcher,
+        state: Mapping[str, Any],
+        folder: Folder,
+        guard: Guard | None,
     ) -> None:
         super().__init__(run, dispatcher)
-        self._keeper = Keeper(run, dispatcher, state, folder)
+        self._keeper = Keeper(run, dispatcher, state, folder, guard)
         self._stack = ExitStack()
         self._body: tuple[int, int] | None = None  # the step and the passes begun at its start
         self._open_pass = 0  # its number

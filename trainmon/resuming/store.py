@@ -1,5 +1,6 @@
 """Moves the objects in `state` into a checkpoint folder and back, on all ranks together."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -73,17 +74,25 @@ class Store:
                 has_lost_ranks=peers.are_lost,
             )
 
-    def find(self, only: Collection[str] | None = None) -> Found | None:
+    def find(
+        self,
+        only: Collection[str] | None = None,
+        *,
+        before_step: float = math.inf,
+        take: Callable[[Found], object] = bool,
+    ) -> Found | None:
         """The newest checkpoint that every rank can read, or None in a folder without any.
 
-        With `only`, it is read for those entries alone.
+        With `only`, it is read for those entries alone. `take` may refuse it by a DamagedError.
         """
         peers, damaged = self._run.peers, list[tuple[Entry, str]]()
         listed = {e.path.name: e for e in self._together("list", self._folder.newest_first)}
         unmarked = [(path, "the marker is missing or damaged") for path in self._folder.unmarked()]
-        for name in peers.share([name for name, entry in listed.items() if not entry.is_aside]):
+        fit = [name for name, e in listed.items() if not e.is_aside and e.step < before_step]
+        for name in peers.share(fit):
             try:
                 found = self._together("read a checkpoint", partial(self._read, listed, name, only))
+                take(found)
             except DamagedError as error:
                 damaged += [(listed[name], str(error))] if name in listed else []
                 continue
@@ -101,10 +110,10 @@ class Store:
                 f"no checkpoint in {self._folder.path} can be resumed from: {causes}. Nothing was "
                 "deleted. A new run needs another folder"
             )
-        if listed:
+        if listed and before_step == math.inf:
             self._run.warn(
                 f"starting afresh: {', '.join(listed)} is from the middle of an iteration, and "
-                "was kept only for its score"
+                "was kept only for its score, or is from a divergence"
             )
         return None
 
@@ -112,6 +121,10 @@ class Store:
         self._together(
             "check the fit", partial(fitting.check, found, self._state, self._run.peers.size)
         )
+
+    def require(self, is_so: bool, otherwise: str) -> None:
+        if self._run.peers.on_any_rank("vet a checkpoint", not is_so):
+            raise DamagedError(otherwise)
 
     def load(self, found: Found, things: Mapping[str, Any], names: Collection[str]) -> None:
         """Restores those of `things` that `names` has."""

@@ -128,6 +128,10 @@ class Scalars:
             if value or name in self._folded
         }
 
+    def forget_latest(self) -> None:
+        """A `fold` must come first."""
+        self._folded = {}
+
     def fold(self) -> Iterator[tuple[str, list[int], list[float]]]:
         """Takes each name's new steps, which rise strictly, and values. One thread at a time."""
         for name, noted in self._noted.copy().items():

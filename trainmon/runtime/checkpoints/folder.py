@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from trainmon.runtime.checkpoints import claim, disk, retention, staging
+from trainmon.runtime.checkpoints.advice import advice_for
 from trainmon.runtime.checkpoints.draft import Draft
 from trainmon.runtime.checkpoints.goal import Goal
 from trainmon.runtime.checkpoints.marker import Entry, as_numbers, has_marker, read_entries
@@ -50,7 +51,9 @@ class Folder:
     ) -> Path | Future[Path]:
         step, numbers = operator.index(step), self._read_scalars(scalars)
         path = self.path / f"step-{step:08d}"
-        entry = Entry(step, path, time.time_ns(), time.time(), numbers, self.goal, is_aside)
+        since, is_resumable = advice_for(self.path)
+        numbers, is_aside = (numbers, is_aside) if is_resumable else ({}, True)
+        entry = Entry(step, path, time.time_ns(), time.time(), numbers, self.goal, is_aside, since)
         writers = Writers() if alone else gather_writers(step, has_lost_ranks)
         draft = Draft(entry, self.keep, writers, self._can_rename)
         with draft.abandoned_on_error():
@@ -112,6 +115,14 @@ class Folder:
             elif alike := [name for name in numbers if _letters(name) == _letters(wanted)]:
                 self._warn(f"best= names {wanted!r}, but the scalar is spelled {alike[0]!r}")
         return numbers
+
+
+def set_doubted_aside(folder: Path, since_step: int) -> None:
+    """For a doubt that has proved right. Without a good checkpoint, they are all that there is."""
+    entries = [entry for entry in read_entries(folder) if not entry.is_aside]
+    doubted = [entry for entry in entries if entry.doubted_since == since_step]
+    for entry in doubted if len(doubted) < len(entries) else ():
+        staging.set_aside(entry)
 
 
 def _letters(name: str) -> str:

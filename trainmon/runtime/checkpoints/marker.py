@@ -27,7 +27,8 @@ class Entry:
     timestamp_seconds: float
     scalars: Mapping[str, float]
     goal: Goal | None = None
-    is_aside: bool = False  # saved in mid-iteration for its score alone, so no place to resume
+    is_aside: bool = False  # no place to resume: kept for its score alone, or of a diverged run
+    doubted_since: int | None = None  # the onset of what seemed a divergence when it was saved
 
 
 def read_entries(folder: Path) -> list[Entry]:
@@ -70,6 +71,7 @@ def write_marker(folder: Path, entry: Entry) -> None:
         "scalars": as_json(entry.scalars),
         "best": str(entry.goal) if entry.goal else None,
         "aside": entry.is_aside,
+        "doubted_since": entry.doubted_since,
     }
     (folder / MARKER).write_text(json.dumps(marker))
     flush(folder / MARKER)
@@ -104,4 +106,5 @@ def _decode(marker: dict[str, Any], path: Path) -> Entry:
         scalars=as_numbers(scalars) if isinstance(scalars, dict) else {},
         goal=goal,
         is_aside=marker.get("aside") is True,
+        doubted_since=since if type(since := marker.get("doubted_since")) is int else None,
     )

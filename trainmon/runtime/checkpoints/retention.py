@@ -12,6 +12,14 @@ def latest_of(entries: list[Entry]) -> Entry | None:
     return next((entry for entry in entries if not entry.is_aside), None)
 
 
+def good_of(entries: list[Entry]) -> Entry | None:
+    """The newest from before the doubt that the latest was saved in. Earlier doubts have passed."""
+    latest = latest_of(entries)
+    if latest is None or latest.doubted_since is None:
+        return latest
+    return latest_of([entry for entry in entries if entry.doubted_since != latest.doubted_since])
+
+
 def best_of(entries: list[Entry], goal: Goal) -> Entry | None:
     def rank(entry: Entry) -> tuple[float, int, bool, int]:
         score = entry.scalars[goal.name]
@@ -35,6 +43,8 @@ def kept(entries: list[Entry], keep: int | None) -> set[Path]:
         if not entry.is_aside:
             newest_of_step.setdefault(entry.step, entry.path)
     paths = set(itertools.islice(newest_of_step.values(), keep))
+    if good := good_of(entries):
+        paths.add(good.path)
     if (goal := recorded_goal(entries)) and (best := best_of(entries, goal)):
         paths.add(best.path)
     return paths

@@ -153,6 +153,11 @@ def disown(entry: Entry) -> Path:
     return path
 
 
+def set_aside(entry: Entry) -> None:
+    (entry.path / disk.MARKER).unlink()  # a bucket mount may not overwrite a file
+    write_marker(entry.path, replace(entry, is_aside=True))
+
+
 def _settle(path: Path) -> None:
     """Untags a tagged folder that is complete, and deletes one that is not."""
     tag = disk.partial_tag(path)

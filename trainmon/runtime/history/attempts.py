@@ -1,7 +1,7 @@
 """Whose history lies where, and how the attempts of a run join into one.
 
-An attempt is one process of a run, and only that process appends to its folder. Nothing here
-imports NumPy or pyarrow, so that the command starts quickly.
+An attempt is one process of a run, up to any rollback, and only that process appends to its folder.
+Nothing here imports NumPy or pyarrow, so that the command starts quickly.
 """
 
 import re

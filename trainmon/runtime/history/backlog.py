@@ -38,6 +38,11 @@ class Backlog:
     beginnings: "array[float]" = field(default_factory=lambda: array("d"))
     size_bytes: int = 0
     lost: tuple[int, int] | None = None  # the first and the last step
+    earlier: "Backlog | None" = None  # what came before the rollback
+    rollback: tuple[int, int] | None = None  # from which step and to which
+
+    def after_rollback(self, from_step: int, to_step: int) -> "Backlog":
+        return Backlog(size_bytes=self.size_bytes, earlier=self, rollback=(from_step, to_step))
 
     def add_steps(self, first_step: int, began: float, seconds: Sequence[float]) -> None:
         """Steps with no pause between them. The writer works out when each of them ended."""

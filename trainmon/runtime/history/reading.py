@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from trainmon.runtime.history.arrow import Names, Packed, decode_stretches
-from trainmon.runtime.history.attempts import Part, RunHistory
+from trainmon.runtime.history.attempts import Attempt, Part, RunHistory
 from trainmon.runtime.history.backlog import SCALARS, STEP_SECONDS, TIMESTAMP
 from trainmon.runtime.history.points import (
     Array,
@@ -120,7 +120,7 @@ def curves(
             "width": size,
             "first_step": run_begins if ends else None,
             "last_step": max(ends, default=None),
-            "revision": next(p.attempt.process_id for p in parts if p.last_step is None),
+            "revision": next(_revision(p.attempt) for p in parts if p.last_step is None),
             "names": [name for name in numbered.numbers if name != TIMESTAMP],
             "gaps": _gaps(by_name.get(STEP_SECONDS)),
             "clock": _clock(by_name.pop(TIMESTAMP, None)),
@@ -173,6 +173,10 @@ def _sources(parts: list[Part], names: Names, first: int = 0) -> Iterator[_Sourc
             contents = Contents.of(attempt.path)
             yield from (_Source(s, cut) for s in contents.segments if s.first_step <= cut)
             yield _Source(contents.logged(names), cut)
+
+
+def _revision(attempt: Attempt) -> str:
+    return f"{attempt.process_id}.{attempt.number}"  # a rollback keeps the process
 
 
 def _while_files_move(read: Callable[[], T]) -> T:

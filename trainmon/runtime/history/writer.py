@@ -57,6 +57,11 @@ class Writer:
             self._attempt = placed
         return old is None
 
+    def leave(self) -> None:
+        """The next `open` begins another attempt."""
+        self._attempt, self._log, self._has_sealed_earlier = None, None, False
+        self._bytes = self._appends = 0
+
     def append_values(self, series: Mapping[str, Stretches]) -> None:
         data, log, self._log = arrow.encode_backlog(series), self._log, None
         if log is None:  # also after a failure, which may have left a torn end

@@ -1,0 +1,33 @@
+"""How the guard of a live run reaches a `Checkpoints`, which a script need not have told it of."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Advice(NamedTuple):
+    doubted_since: int | None = None  # the onset of what may be a divergence
+    is_resumable: bool = True
+
+
+Adviser = Callable[[Path], Advice]
+
+_advisers: list[tuple[int, Adviser]] = []  # each with its run's thread, the innermost run last
+
+
+@contextmanager
+def advising(adviser: Adviser) -> Iterator[None]:
+    _advisers.append(entry := (threading.get_ident(), adviser))
+    try:
+        yield
+    finally:
+        _advisers.remove(entry)
+
+
+def advice_for(folder: Path) -> Advice:
+    """From this thread's run. A thread that has none saves for the only run, if there is one."""
+    live = _advisers.copy()
+    own = [entry for entry in live if entry[0] == threading.get_ident()]
+    return (own or live)[-1][1](folder) if own or len(live) == 1 else Advice()
