@@ -14,6 +14,7 @@ from pydantic.fields import FieldInfo
 from trainmon.cli import listing, views
 from trainmon.cli.demo import demo
 from trainmon.cli.export import export
+from trainmon.cli.notify import notify
 from trainmon.cli.opening import open_run
 from trainmon.cli.removal import remove_runs
 from trainmon.cli.status import run_json, show_list, show_status
@@ -50,7 +51,7 @@ def create_app() -> typer.Typer:
     )
     app.command("list")(list_runs)
     app.command("open")(open_in_browser)
-    for function in (status, watch, stacks, export, ui, demo):
+    for function in (status, watch, stacks, export, ui, notify, demo):
         app.command()(function)
     app.command("rm")(remove)
     app.command("checkpoints")(list_checkpoints)
