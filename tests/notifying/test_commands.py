@@ -54,7 +54,7 @@ def test_the_ui_reports_a_killed_run(trainmon, inbox, monkeypatch, by_variable):
         with serving(port=0):  # which notifies nobody, so it won't do
             monkeypatch.setattr("trainmon.ui.service.DEFAULT_PORT", 0)
             result = trainmon("ui", "--notify", inbox.url)
-    assert inbox.titles == ["gpt was killed at step 12"]
+    assert inbox.titles == ["gpt was killed after step 12"]
     assert (result.code, SECRET in result.out + result.err) == (0, False)
 
 

@@ -41,7 +41,7 @@ def test_a_killed_run_is_reported_once(look, messages):
     run = quiet(Published("gpt", step=12).kill(), RESTART_SECONDS / 2)
     assert look() == []
     quiet(run, RESTART_SECONDS + 1)
-    assert look() == ["gpt was killed at step 12"]
+    assert look() == ["gpt was killed after step 12"]
     assert "Run: gpt on node1, at step 12" in messages[0].lines
     assert look() == []
 
@@ -49,9 +49,9 @@ def test_a_killed_run_is_reported_once(look, messages):
 @pytest.mark.parametrize(
     ("lose", "title"),
     [
-        (elsewhere, "gpt went silent at step 0"),
-        (lambda run: run, "gpt went silent at step 0"),
-        (lambda run: run.change(job_id="77").kill(), "gpt was killed at step 0"),
+        (elsewhere, "gpt went silent after step 0"),
+        (lambda run: run, "gpt went silent after step 0"),
+        (lambda run: run.change(job_id="77").kill(), "gpt was killed after step 0"),
     ],
     ids=["on another host", "frozen", "under Slurm"],
 )
@@ -101,5 +101,5 @@ def test_many_losses_share_a_message_and_wait_for_their_turn(look, messages):
         quiet(Published(f"task{number}").kill(), RESTART_SECONDS + 1)
     assert look(after=SPACING_SECONDS - 1) == []
     assert look(after=1) == ["12 runs were killed or went silent"]
-    assert messages[1].lines[0] == "task0 was killed at step 0 on node1."
+    assert messages[1].lines[0] == "task0 was killed after step 0 on node1."
     assert messages[1].lines[10] == "And 2 more runs."

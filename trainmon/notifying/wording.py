@@ -64,7 +64,7 @@ def lost(runs: Sequence[tuple[Status, bool]]) -> Message:
         "unless it is queued or still exists."
     )
     fates = [
-        f"{status.name} {'was killed' if is_dead else 'went silent'} at step {status.step}"
+        f"{status.name} {'was killed' if is_dead else 'went silent'} after step {status.step}"
         for status, is_dead in runs
     ]
     if len(runs) == 1:
