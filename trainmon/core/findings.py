@@ -13,6 +13,9 @@ LAG_SECONDS = 10.0  # for which it has to be, as the lag is estimated from sampl
 # A finding shows in the status at once, but its opening and its closing become events only once
 # they have lasted this long. Otherwise a figure near its limit would fill the log.
 _SETTLING_SECONDS: dict[FindingKind, float] = {"stalled": 1, "straggler": 20, "will_not_fit": 60}
+_OVERDUE_SETTLING_SECONDS = 60.0  # the late save may be under way. A failed one is news at once
+
+_ABOUT_STEPS_TO_COME: tuple[FindingKind, ...] = ("straggler", "will_not_fit")
 
 
 @dataclass
@@ -34,14 +37,19 @@ class Findings:
         return tuple(case.finding for case in self._cases.values() if case.finding)
 
     def report(
-        self, kind: FindingKind, message: str | None, since_step: int, now: float
+        self,
+        kind: FindingKind,
+        message: str | None,
+        since_step: int,
+        now: float,
+        settling_seconds: float = 0.0,
     ) -> list[events.RunEvent]:
         """Opens or rewords a finding, or closes it where there is no message."""
         case = self._cases[kind]
         if bool(message) != bool(case.finding):
             case.changed_at = now
         case.finding = finding = Finding(kind, since_step, message) if message else None
-        if now - case.changed_at < _SETTLING_SECONDS.get(kind, 0.0):
+        if now - case.changed_at < settling_seconds:
             return []
         announced, case.announced = case.announced, finding
         if finding:
@@ -50,46 +58,88 @@ class Findings:
 
     def examine(self, status: Status, failure: Failure | None, now: float) -> list[events.RunEvent]:
         """For the findings that the figures show. The guard reports a divergence by itself."""
-        lag = _lag(status)
-        if not lag or self._lagging_since is None:
-            self._lagging_since = now if lag else None
-        has_lagged = self._lagging_since is not None and now - self._lagging_since >= LAG_SECONDS
-        is_held = self._cases["diverged"].finding is not None
-        messages: dict[FindingKind, str | None] = {
-            "stalled": _stall(status),
-            "save_failing": _failure(failure) if failure or is_held else _overdue(status),
-            "straggler": lag if has_lagged else None,
-            "will_not_fit": _shortfall(status),
-        }
         news = []
-        for kind, message in messages.items():
+        for kind, message in self._messages(status, failure, now).items():
             case = self._cases[kind]
-            if status.stop_reason and kind in ("straggler", "will_not_fit"):
+            if status.stop_reason and kind in _ABOUT_STEPS_TO_COME:
                 case.announced = message = None  # it no longer matters, which is no recovery
-            since_step = case.finding.since_step if case.finding else status.step
+            earlier = case.finding or case.announced
+            since_step = min(earlier.since_step, status.step) if earlier else status.step
             if failure and kind == "save_failing":
                 since_step = min(since_step, failure.since_step)
-            news += self.report(kind, message, since_step, now)
+            settling = _settling_seconds(kind, status, is_late=bool(message and not failure))
+            news += self.report(kind, message, since_step, now, settling)
         return news
+
+    def _messages(
+        self, status: Status, failure: Failure | None, now: float
+    ) -> dict[FindingKind, str | None]:
+        messages, cases = _read_figures(status), self._cases
+        if not messages["straggler"]:
+            self._lagging_since = None
+        elif self._lagging_since is None:
+            self._lagging_since = now
+        if self._lagging_since is not None and now - self._lagging_since < LAG_SECONDS:
+            messages["straggler"] = None
+        if failure:
+            messages["save_failing"] = _failure(status, failure)
+        elif cases["diverged"].finding and not cases["save_failing"].finding:
+            messages["save_failing"] = None  # the guard is holding saves back
+        if status.stop_reason == "error" and (stall := cases["stalled"].finding):
+            messages["stalled"] = stall.message  # a collective that times out is no recovery
+        return messages
+
+
+def findings_from_figures(status: Status) -> tuple[Finding, ...]:
+    """For the status of a release that had no findings. Their onset is not known."""
+    return tuple(
+        Finding(kind, status.step, message)
+        for kind, message in _read_figures(status).items()
+        if message and not (status.stop_reason and kind in _ABOUT_STEPS_TO_COME)
+    )
+
+
+def _settling_seconds(kind: FindingKind, status: Status, *, is_late: bool) -> float:
+    if status.stop_reason in ("stalled", "error"):
+        return 0.0  # there may be no later look
+    if kind == "save_failing":
+        return _OVERDUE_SETTLING_SECONDS if is_late and not status.stop_reason else 0.0
+    return _SETTLING_SECONDS[kind]
+
+
+def _read_figures(status: Status) -> dict[FindingKind, str | None]:
+    return {
+        "stalled": _stall(status),
+        "save_failing": _overdue(status),
+        "straggler": _lag(status),
+        "will_not_fit": _shortfall(status),
+    }
 
 
 def _stall(status: Status) -> str | None:
-    if not (status.stalled or status.stop_reason == "stalled"):
+    if status.stop_reason == "stalled":
+        return (
+            f"The run made no progress after step {status.step}; "
+            "the files stacks-rank-N.txt in its folder show where it was stuck."
+        )
+    if not status.stalled:
         return None
-    seconds = status.timestamp_seconds - (status.last_progress_timestamp_seconds or 0.0)
-    is_save = status.save_in_flight and status.phase != "save"
-    what = "A save or a step has hung" if is_save else "There has been no progress"
-    lasted = "" if is_save else f" for {format_duration(seconds)}"
+    what = "There has been no progress"
+    if status.save_in_flight and status.phase != "save":
+        what = "A background save or the loop has hung"  # and steps may be going on
+    elif last_progress := status.last_progress_timestamp_seconds:
+        what += f" for {_roughly(status.timestamp_seconds - last_progress)}"
     return (
-        f"{what}{lasted} in the phase '{status.phase}' after step {status.step}; "
+        f"{what} in the phase '{status.phase}' after step {status.step}; "
         "`trainmon stacks` shows where the run is stuck."
     )
 
 
-def _failure(failure: Failure | None) -> str | None:
-    return failure and (
+def _failure(status: Status, failure: Failure) -> str:
+    then = "before the next run" if status.stop_reason else "and try `trainmon checkpoint`"
+    return (
         f"Saves have failed since step {failure.since_step} ({failure.cause}); "
-        "mend the cause, then try `trainmon checkpoint`."
+        f"mend the cause {then}."
     )
 
 
@@ -97,10 +147,11 @@ def _overdue(status: Status) -> str | None:
     interval = status.save_interval_seconds
     if interval is None or status.unsaved_seconds <= 2 * interval + 60:
         return None
+    advice = "`trainmon checkpoint` tries one and says why it fails"
     return (
         f"A save is due every {format_duration(interval)}, but no checkpoint has the last "
-        f"{plural(status.unsaved_steps, 'step')} ({format_duration(status.unsaved_seconds)}); "
-        "`trainmon checkpoint` tries one and says why it fails."
+        f"{plural(status.unsaved_steps, 'step')} ({_roughly(status.unsaved_seconds)}); "
+        f"{'check that the loop saves when asked' if status.stop_reason else advice}."
     )
 
 
@@ -123,7 +174,10 @@ def _shortfall(status: Status) -> str | None:
         return None
     needed, left = status.eta_high_seconds or 0.0, status.deadline_seconds or 0.0
     return (
-        f"The run may need {format_duration(round(needed))} more and has "
-        f"{format_duration(round(left))}, so it will stop at its time limit; "
-        "raise the limit, or plan to run it again."
+        f"The run may need {_roughly(needed)} more, and has {_roughly(left)} for that and its "
+        "last save; raise its time limit, or plan to run it again."
     )
+
+
+def _roughly(seconds: float) -> str:
+    return format_duration(round(seconds))
