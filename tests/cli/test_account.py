@@ -6,6 +6,7 @@ import time
 import pytest
 
 from tests.runs import a_status, age, change_owner
+from tests.server.findings import STALL
 from trainmon import Recorder
 from trainmon.core.requests import Requests
 from trainmon.runs.account import Account, all_runs, run_by_key
@@ -33,7 +34,7 @@ def states(runs):
 def test_only_a_run_on_its_way_promises_a_finish_time():
     fields = {"eta_seconds": 60.0, "timestamp_seconds": 1000.0}
     publish("well", **fields)
-    publish("stuck", stalled=True, **fields)
+    publish("stuck", stalled=True, findings=(STALL,), **fields)
     publish("last", stop_reason="signal", phase="save", **fields)
     age(publish("frozen", **fields).path, 100)
     change_owner(publish("shot", **fields).path, started_seconds=-100.0)

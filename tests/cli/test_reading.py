@@ -9,6 +9,7 @@ import time
 import pytest
 
 from tests.runs import a_status, age, change_owner
+from tests.server.findings import STALL
 from tests.support import free_port
 from trainmon.core.status import Checkpoint, Event, Ranks, RankStatus, Status
 from trainmon.runs.decode import decode
@@ -93,7 +94,7 @@ def test_status_shows_all_that_is_known(trainmon):
         "gpt  training",
         "progress    ━━━━━━━───────────────────────  step 250/1000 (25%)",
         "ETA         6m 15s (5m 50s to 7m 00s), at 2106-02-07 06:34",
-        "deadline    in 6m 40s, the run may not finish by then",
+        "deadline    in 6m 40s",
         "scalars     loss 2.5, norm inf",
         "speed       500ms/step, 64 samples/s, MFU 41%",
         "checkpoint  step 200, /ckpt/200, 50 unsaved steps",
@@ -120,7 +121,7 @@ def test_json_is_strict_and_has_every_field(trainmon):
 def test_list_tells_how_each_run_stands_and_prunes_targets(trainmon, run_dir):
     end("finished", timestamp_seconds=2.0)
     end("preempted", "signal", timestamp_seconds=3.0)
-    publish("stuck", stalled=True, phase="data")
+    publish("stuck", stalled=True, findings=(STALL,), phase="data")
     far = publish("far", timestamp_seconds=1.0)
     change_owner(far.path, host="node7")
     age(far.path, 100)

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.runs import URL, a_status
+from tests.server.findings import DIVERGED, NAN_SINCE_310
 from tests.support import eventually
 from trainmon.core.events import (
     Ended,
@@ -22,7 +23,7 @@ from trainmon.core.events import (
     Started,
     Warned,
 )
-from trainmon.core.status import Checkpoint
+from trainmon.core.status import Checkpoint, Finding
 from trainmon.runtime.terminal import bar, text
 from trainmon.runtime.terminal.console import Console
 from trainmon.runtime.terminal.stderr import shared
@@ -135,6 +136,23 @@ def test_the_summary_says_why_it_ended_and_where_the_time_went():
         "  time: compute 1m 20s (80%), save 20s (20%)",
         "  last checkpoint: step 40, /ckpt/40",
     ]
+
+
+def test_the_summary_of_a_diverged_run_gives_the_onset_and_the_way_on():
+    assert text.summary(a_status(phase="ended", stop_reason="completed", **DIVERGED)).split(
+        "\n"
+    ) == [
+        "gpt completed at step 900/900 after 0s: diverged at step 310",
+        "  diverged: loss has not been finite since step 310.",
+        "  checkpoint to go on from: step 300, /ckpt/300, the last good one",
+    ]
+
+
+def test_the_bar_shouts_a_grave_finding_and_mentions_the_others():
+    status = a_status(phase="save", findings=(NAN_SINCE_310, Finding("straggler", 5, "")))
+    with fresh_process(Terminal()) as stderr, closing(Console(lambda: status)) as out:
+        out.write(stamped(started()), status)
+        eventually(lambda: "0  DIVERGED AT STEP 310  straggler" in stderr.getvalue())
 
 
 def test_users_text_stays_text():

@@ -5,6 +5,7 @@ import pytest
 
 import trainmon
 from tests.runs import age
+from tests.server.findings import DIVERGED, NAN_SINCE_310, STALL
 from tests.support import ROOT, eventually
 from tests.ui.support import Published
 from trainmon.core.status import Checkpoint
@@ -54,6 +55,13 @@ def test_a_search_takes_every_word_from_name_host_job_state_or_id(names):
     assert names(search=bert.key[:8]) == names(search=bert.key) == ["bert"]
     assert (names(search="Interrupted"), names(search="failed")) == (["t5"], ["vit"])
     assert names(search="bert failed") == names(search=".*") == []
+
+
+def test_a_search_finds_a_run_by_any_of_its_findings(names):
+    Published("gpt").end(**DIVERGED)
+    Published("bert", findings=(NAN_SINCE_310, STALL))
+    Published("vit")
+    assert (names(search="diverged"), names(search="stalled")) == (["bert", "gpt"], ["bert"])
 
 
 def test_pages_have_every_run_once_and_the_chosen_from_any_page(client, names, monkeypatch):

@@ -34,7 +34,7 @@ def _row(seen: Observation) -> list[Segment]:
     status, checkpoint = seen.status, seen.checkpoint()
     return [
         _cell(status.name, "bold"),
-        _cell(seen.condition, colour(seen)),
+        _cell(seen.health, colour(seen)),
         _cell(text.progress(status)),
         _cell(_eta(seen)),
         _cell(status.host),

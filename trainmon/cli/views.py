@@ -14,7 +14,7 @@ from rich.text import Text
 
 from trainmon.cli import times
 from trainmon.core.intervals import format_duration, plural
-from trainmon.core.status import Status
+from trainmon.core.status import Finding, Status
 from trainmon.runs.observation import Observation
 from trainmon.runtime.terminal import text
 from trainmon.runtime.terminal.bar import gauge
@@ -47,7 +47,7 @@ def show_each(observations: Iterable[Observation]) -> None:
         for seen in observations:
             is_promised = seen.finish_timestamp_seconds is not None
             status = seen.status if is_promised else replace(seen.status, eta_seconds=None)
-            line = f"{status.name} {seen.condition}: {text.log_line(status)}"
+            line = f"{status.name} {seen.health}: {text.log_line(status)}"
             print(text.printable(line))
         return
     from rich.live import Live
@@ -83,6 +83,8 @@ def status_card(seen: Observation) -> Group:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True)
     table.add_column(overflow="fold")
+    for finding in status.findings:
+        table.add_row(_plain(text.label(finding)), _plain(finding.message, _colour_of([finding])))
     table.add_row("progress", progress)
     for label, value in _facts(seen).items():
         if value:
@@ -94,8 +96,13 @@ def status_card(seen: Observation) -> Group:
 
 
 def colour(seen: Observation) -> str:
-    is_well = seen.state == "live" and not (seen.is_frozen or seen.status.stalled)
-    return "green" if is_well else _COLOURS.get(seen.condition, "red")
+    is_running = seen.state == "live" and not seen.is_frozen
+    plain = "green" if is_running else _COLOURS.get(seen.condition, "red")
+    return _colour_of(seen.status.findings) if seen.status.findings and plain != "red" else plain
+
+
+def _colour_of(findings: Iterable[Finding]) -> str:
+    return "red" if any(finding.kind in text.GRAVE_KINDS for finding in findings) else "yellow"
 
 
 def _facts(seen: Observation) -> dict[str, str | None]:
@@ -115,10 +122,7 @@ def _facts(seen: Observation) -> dict[str, str | None]:
         "deadline": _deadline(status) if seen.state == "live" and not seen.is_frozen else None,
         "scalars": text.join(*text.scalars(status.scalars)),
         "speed": text.join(text.pace(status), *text.rates(status), mfu),
-        "checkpoint": text.join(
-            text.last_checkpoint(replace(status, last_checkpoint=checkpoint)),
-            saved and f"saved {saved}",
-        ),
+        "checkpoint": text.join(text.saved_work(status, checkpoint), saved and f"saved {saved}"),
         "schedule": "; ".join(f"{action} {when}" for action, when in schedule.items()),
         "time": text.join(elapsed, text.time_spent(status), separator=": "),
         "restarts": _restarts(status),
@@ -151,10 +155,8 @@ def _event_line(event: Mapping[str, Any]) -> str:
 def _deadline(status: Status) -> str | None:
     if status.deadline_seconds is None:
         return None
-    verdict = {True: "the run will finish by then", False: "the run may not finish by then"}
-    fits = status.finishes_before_deadline
-    left = format_duration(max(status.deadline_seconds, 0))
-    return text.join(f"in {left}", None if fits is None else verdict[fits])
+    left = f"in {format_duration(max(status.deadline_seconds, 0))}"
+    return f"{left}, the run will finish by then" if status.finishes_before_deadline else left
 
 
 def _restarts(status: Status) -> str | None:

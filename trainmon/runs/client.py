@@ -4,7 +4,7 @@ import sys
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from trainmon.core.status import Status
-from trainmon.runs.decode import decode
+from trainmon.runs.decode import decode, decode_status
 from trainmon.runs.errors import CommandError, UnreachableError
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ class Client:
         self.url, self.token = url, token
 
     def status(self, timeout: float = _ANSWER_SECONDS) -> Status:
-        if status := decode(Status, _json(self._call("GET", "/status", timeout))):
+        if status := decode_status(_json(self._call("GET", "/status", timeout))):
             return status
         raise UnreachableError(f"what answers at {self.url} is not a trainmon run")
 

@@ -4,11 +4,13 @@ This uses pydantic's core alone: importing the rest would add half to `trainmon 
 """
 
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic_core import SchemaValidator, core_schema
+
+from trainmon.core.status import Status
 
 T = TypeVar("T")
 
@@ -20,6 +22,19 @@ def decode(record: type[T], data: object) -> T | None:
     except (TypeError, ValueError):
         return None
     return decoded
+
+
+def decode_status(data: Any) -> Status | None:
+    """That of a release without findings gets those that its figures show."""
+    status = decode(Status, data)
+    if status is None or "findings" in data:
+        return status
+    from trainmon.core.findings import findings_from_figures  # the command starts sooner without
+
+    try:
+        return replace(status, findings=findings_from_figures(status))
+    except (ArithmeticError, ValueError):  # a figure is not finite
+        return status
 
 
 @cache
@@ -43,5 +58,5 @@ def _schema(hint: Any) -> Any:
     if type(None) in arguments:
         return core_schema.nullable_schema(_schema(arguments[0]))
     if origin is Literal or (arguments and all(get_origin(a) is Literal for a in arguments)):
-        return core_schema.str_schema()  # any, as a newer run may have more kinds of events
+        return core_schema.str_schema()  # any, as a newer run may have more kinds of things
     return {"type": hint.__name__ if hint in (bool, float, int, str) else "any"}

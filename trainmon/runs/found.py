@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from trainmon.core.intervals import format_duration
 from trainmon.core.status import Status
 from trainmon.runs.client import Client
-from trainmon.runs.decode import decode
+from trainmon.runs.decode import decode_status
 from trainmon.runs.errors import CommandError, UnreachableError
 from trainmon.runs.observation import Observation
 from trainmon.runtime.directory import files, layout
@@ -116,7 +116,7 @@ class RunInFolder:
         return replace(seen, history=RunHistory.of(seen.status.run_id, self.name))
 
     def _published_status(self) -> Status | None:
-        return decode(Status, (self.published.read(layout.STATUS) or {}).get("status"))
+        return decode_status((self.published.read(layout.STATUS) or {}).get("status"))
 
     def _read_token(self) -> str | None:
         with suppress(OSError, ValueError):
@@ -150,7 +150,7 @@ class RunInHistory:
     def _last_status(self) -> Status:
         """Of one that was killed before it wrote any, its start says what can be said."""
         latest = self.history.latest
-        return decode(Status, latest.status()) or Status(
+        return decode_status(latest.status()) or Status(
             name=self.name,
             run_id=latest.run_id,
             host=str(latest.host),

@@ -29,14 +29,18 @@ class Observation:
         """How it is doing or how it ended, in a word or three."""
         status = self.status
         if self.state == "ended":
-            return text.verdict(status.stop_reason)
+            return text.verdict(status)
         if self.state != "live":
             return self.state
         if self.is_frozen:
             return "silent"
-        if status.stalled:
-            return f"stalled in {status.phase}"
-        return text.ACTIVITIES.get(status.phase, "stopping" if status.stop_reason else "training")
+        activity = "stopping" if status.stop_reason else "training"
+        return text.alarm(status) or text.ACTIVITIES.get(status.phase, activity)
+
+    @property
+    def health(self) -> str:
+        """Its condition, and the findings that this leaves unsaid."""
+        return text.join(self.condition, *text.further_findings(self.status, self.condition))
 
     @property
     def ending(self) -> str | None:
@@ -55,11 +59,12 @@ class Observation:
 
     def checkpoint(self) -> Checkpoint | None:
         """The one to go on from. A resumed process may not know its path, but the history does."""
-        last = self.status.last_checkpoint
+        last = text.to_go_on_from(self.status)
         if (last and last.path) or self.history is None:
             return last
         if last is None:
-            return self._last_saved() if len(self.history.attempts) > 1 else None
+            may_have_one = len(self.history.attempts) > 1 and not text.divergence(self.status)
+            return self._last_saved() if may_have_one else None
         for event in reversed(self.history.events()):
             is_of_it = event["kind"] in ("save", "resume") and event["step"] == last.step
             if is_of_it and isinstance(path := event.get("path"), str):

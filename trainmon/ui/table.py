@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -71,7 +72,8 @@ def _has_all(run: Observation, words: list[str]) -> bool:
     """A state counts only as a whole word, or the name "train" would find all that are training."""
     status = run.status
     text = f"{status.name} {status.host} {status.job_id or ''}".casefold()
-    states = f"{_state(run)} {run.condition} {_BADGES.get(str(status.stop_reason), '')}".split()
+    badge = _BADGES.get(str(status.stop_reason), "")
+    states = re.findall(r"\w+", f"{_state(run)} {run.health} {badge}")
     return all(word in text or word in states or _is_id_of(run, word) for word in words)
 
 

@@ -84,11 +84,13 @@ def _announce(name: str, url: str | None, token_path: str | None) -> None:
 
 def _details(status: Status) -> list[str]:
     eta, scalars = text.eta(status), text.scalars(status.scalars)
+    alarm = text.alarm(status)
     details = [
         text.steps(status),
-        "STALLED" if status.stalled else text.ACTIVITIES.get(status.phase),
+        alarm.upper() if alarm else text.ACTIVITIES.get(status.phase),
         eta and f"ETA {eta}",
         *scalars[:1],
+        *text.further_findings(status, alarm),
         text.pace(status),
         *text.rates(status)[:1],
         *scalars[1:8],

@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 
 from trainmon.core.intervals import format_duration, plural
-from trainmon.core.status import RUN_ME_AGAIN, Status, StopReason, exit_code
+from trainmon.core.status import RUN_ME_AGAIN, Checkpoint, Finding, Status, StopReason, exit_code
 
 SCALARS_IN_A_LINE = 8
 
 ACTIVITIES = {"startup": "starting", "evaluate": "evaluating", "save": "saving"}
+
+# With these, work is being lost. The others are advice, and so is a kind of a later release.
+GRAVE_KINDS = ("diverged", "stalled", "save_failing")
 
 _REASONS: dict[StopReason | None, str] = {
     "completed": "completed",
@@ -37,9 +40,37 @@ def outcome(reason: StopReason | None) -> str:
     return {0: "done", RUN_ME_AGAIN: "run me again"}.get(exit_code(reason), "failed")
 
 
-def verdict(reason: StopReason | None) -> str:
-    """The outcome for people, to whom a run that was stopped halfway is not done."""
-    return "stopped" if reason == "requested" else outcome(reason)
+def verdict(status: Status) -> str:
+    """The outcome for people, to whom a run that has diverged or was stopped is not done."""
+    if (finding := divergence(status)) and status.stop_reason != "error":
+        return headline(finding, status)
+    return "stopped" if status.stop_reason == "requested" else outcome(status.stop_reason)
+
+
+def divergence(status: Status) -> Finding | None:
+    return next((finding for finding in status.findings if finding.kind == "diverged"), None)
+
+
+def headline(finding: Finding, status: Status) -> str:
+    if finding.kind == "diverged":
+        return f"diverged at step {finding.since_step}"
+    if finding.kind == "stalled" and status.phase != "ended":
+        return f"stalled in {status.phase}"
+    return label(finding)
+
+
+def label(finding: Finding) -> str:
+    return finding.kind.replace("_", " ")
+
+
+def alarm(status: Status) -> str | None:
+    """The headline that takes the place of what a live run is doing."""
+    return next((headline(f, status) for f in status.findings if f.kind in GRAVE_KINDS), None)
+
+
+def further_findings(status: Status, said: str | None) -> list[str]:
+    headlines = (headline(finding, status) for finding in status.findings)
+    return [words for words in headlines if words != said]
 
 
 def ending(status: Status) -> str:
@@ -103,13 +134,17 @@ def time_spent(status: Status) -> str:
     )
 
 
-def last_checkpoint(status: Status) -> str:
-    checkpoint = status.last_checkpoint
-    return join(
-        f"step {checkpoint.step}" if checkpoint else "none",
-        printable(checkpoint.path) if checkpoint and checkpoint.path else None,
-        plural(status.unsaved_steps, "unsaved step") if status.unsaved_steps else None,
-    )
+def to_go_on_from(status: Status) -> Checkpoint | None:
+    return status.last_good_checkpoint if divergence(status) else status.last_checkpoint
+
+
+def saved_work(status: Status, checkpoint: Checkpoint | None) -> str:
+    """`checkpoint` is the one to go on from."""
+    parts = [f"step {checkpoint.step}", printable(checkpoint.path or "")] if checkpoint else []
+    if divergence(status):
+        return join(*parts, "the last good one") if parts else "none from before the divergence"
+    unsaved = plural(status.unsaved_steps, "unsaved step") if status.unsaved_steps else None
+    return join(*parts or ["none"], unsaved)
 
 
 def log_line(status: Status) -> str:
@@ -121,12 +156,14 @@ def log_line(status: Status) -> str:
 
 def summary(status: Status) -> str:
     time = time_spent(status)
+    heading = "checkpoint to go on from" if divergence(status) else "last checkpoint"
     return join(
         f"{printable(status.name)} {ending(status)} at step {steps(status)} "
-        f"after {format_duration(status.elapsed_seconds)}: {verdict(status.stop_reason)}",
+        f"after {format_duration(status.elapsed_seconds)}: {verdict(status)}",
         status.error and f"error: {printable(status.error)}",
+        *(f"{label(finding)}: {printable(finding.message)}" for finding in status.findings),
         time and f"time: {time}",
-        f"last checkpoint: {last_checkpoint(status)}",
+        f"{heading}: {saved_work(status, to_go_on_from(status))}",
         separator="\n  ",
     )
 
