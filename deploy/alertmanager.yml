@@ -23,3 +23,7 @@ inhibit_rules:
   - source_matchers: [severity = critical]
     target_matchers: [severity != critical]
     equal: [run]
+  # One divergence is one page.
+  - source_matchers: [alertname = TrainmonRunDiverged]
+    target_matchers: [alertname = TrainmonLossNotFinite]
+    equal: [run]

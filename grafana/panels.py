@@ -4,7 +4,15 @@ from collections.abc import Mapping
 from string import ascii_uppercase
 from typing import Any
 
-from grafana_foundation_sdk.builders import common, dashboard, heatmap, prometheus, stat, timeseries
+from grafana_foundation_sdk.builders import (
+    common,
+    dashboard,
+    heatmap,
+    prometheus,
+    stat,
+    statetimeline,
+    timeseries,
+)
 from grafana_foundation_sdk.models import common as style
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.heatmap import HeatmapColorMode
@@ -32,9 +40,11 @@ STATES = {
     "signal": ("Interrupted", "orange"),
     "silent": ("Not reporting", "orange"),
     "stalled": ("Stalled", "red"),
-    "not_finite": ("Not finite", "red"),
+    "diverged": ("Diverged", "red"),
+    "save_failing": ("Save failing", "red"),
     "error": ("Failed", "red"),
 }
+IS_OPEN = {"1": ("Open", "red"), "0": ("Fine", "transparent")}
 FINISHES_IN_TIME = {"1": ("Yes", "green"), "0": ("At risk", "orange")}
 
 
@@ -123,6 +133,17 @@ def banded(panel: timeseries.Panel, low: str, high: str) -> timeseries.Panel:
         panel.color_scheme(fixed("blue"))
         .override_by_name(low, properties(edge))
         .override_by_name(high, properties(edge | band))
+    )
+
+
+def lanes(title: str, description: str, legend: str, expression: str) -> statetimeline.Panel:
+    """A lane for each series, coloured while its value is 1."""
+    return (
+        fill(statetimeline.Panel(), title, description, NUMBER, query(expression, legend).range())
+        .mappings(words(IS_OPEN))
+        .color_scheme(fixed("transparent"))
+        .show_value(style.VisibilityMode.NEVER)
+        .legend(common.VizLegendOptions().show_legend(False))
     )
 
 

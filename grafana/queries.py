@@ -42,19 +42,25 @@ class Runs:
 
     def state(self) -> str:
         """One series for each run, whose label `state` is the first of these that applies."""
-        losses = self.series("scalar", f'name=~"{LOSSES}"')
         reason, phase = "trainmon_stop_reason", "trainmon_phase"
         ended = self.last("phase", only=f'{phase}="ended"')  # a kill may cut the last save short
+        diverged = self.last("finding", only='kind="diverged"')
         cases = [
-            _as_state(f"{self.now('stalled')} == 1", "stalled"),
+            _as_state(f"({diverged} == 1) and on (run) {ended} == 1", "diverged"),
+            _as_state(f"{self._finding('diverged')} == 1", "diverged"),
+            # The second is all that the run of a release without findings has.
+            _as_state(f"({self._finding('stalled')} or {self.now('stalled')}) == 1", "stalled"),
             _as_state(
                 f"({self.last('stop_reason', reason)} == 1) and on (run) {ended} == 1", "$1", reason
             ),
-            _as_state(self.newest(f"(0 * {losses} != bool 0) == 1"), "not_finite"),
+            _as_state(f"{self._finding('save_failing')} == 1", "save_failing"),
             _as_state(f"{self.now('phase', phase)} == 1", "$1", phase),
             _as_state(self.last("run_info"), "silent"),
         ]
         return "max by (run, state) (\n" + "\nor on (run) ".join(cases) + "\n)"
+
+    def _finding(self, kind: str) -> str:
+        return self.newest(self.series("finding", f'kind="{kind}"'))
 
 
 def _as_state(expression: str, state: str, source: str = "run") -> str:

@@ -21,6 +21,7 @@ from grafana.panels import (
     chart,
     figure,
     heat_map,
+    lanes,
     stacked,
     state,
     words,
@@ -43,6 +44,7 @@ def build() -> Dashboard:
     for panel in top_row():
         board.with_panel(panel.height(4))
     sections = {
+        "Health": health(),
         "Learning": learning(),
         "Scalars": scalars(),
         "Speed": speed(),
@@ -98,6 +100,33 @@ def top_row() -> list[Any]:
     ]
 
 
+def health() -> list[Any]:
+    diverged = 'kind="diverged"'
+    is_open = f"and on (run) {run.last('finding', only=diverged)} == 1"
+    return [
+        lanes(
+            "Findings",
+            "When each kind of finding was open. `trainmon status` gives its evidence.",
+            "{{kind}}",
+            run.now("finding", "kind"),
+        )
+        .span(16)
+        .height(5),
+        figure(
+            "Divergence",
+            "The step at which the run diverged, and that of the checkpoint to go on from.",
+            COUNT,
+            {
+                "Diverged at step": f"{run.last('finding_since_step', only=diverged)} {is_open}",
+                "Go on from step": f"{run.last('last_good_checkpoint_step')} {is_open}",
+            },
+        )
+        .text_mode(BigValueTextMode.VALUE_AND_NAME)
+        .span(8)
+        .height(5),
+    ]
+
+
 def learning() -> list[Any]:
     losses = run.newest(run.series("scalar", f'name=~"{LOSSES}"'), "name")
     return [
@@ -109,7 +138,7 @@ def learning() -> list[Any]:
         ).span(16),
         chart(
             "Step",
-            "Optimizer steps since the first start. A drop is work that a restart has to redo.",
+            "Optimizer steps since the first start. A drop is work that has to be done again.",
             COUNT,
             {"Done": run.now("global_step"), "Saved": run.now("last_checkpoint_step")},
         ),

@@ -70,16 +70,36 @@ spec:
             summary: "{{ $labels.run }} stopped answering without having ended"
             runbook: docs/runbook.md#trainmonrunvanished
 
+        # A divergence is left to TrainmonRunDiverged, as long as its finding is open.
         - alert: TrainmonRunFailed
           expr: |
             max by (run, trainmon_stop_reason) (
-              last_over_time(trainmon_stop_reason{trainmon_stop_reason=~"error|stalled"}[1h]) == 1
+              (
+                last_over_time(trainmon_stop_reason{trainmon_stop_reason=~"error|stalled"}[1h]) == 1
+                or last_over_time(trainmon_stop_reason{trainmon_stop_reason="diverged"}[1h]) == 1
+                unless on (run, instance) last_over_time(trainmon_finding{kind="diverged"}[1h]) == 1
+              )
               and on (run, instance) trainmon:newest
             )
           labels: {severity: critical}
           annotations:
             summary: "{{ $labels.run }} failed: {{ $labels.trainmon_stop_reason }}"
             runbook: docs/runbook.md#trainmonrunfailed
+
+        # Also for a run that has ended so, whatever its stop reason. The wait lets a rollback mend it,
+        # and is shorter than that of TrainmonLossNotFinite, which alertmanager.yml then holds back.
+        - alert: TrainmonRunDiverged
+          expr: |
+            max by (run) (
+              last_over_time(trainmon_finding_since_step{kind="diverged"}[1h])
+              and on (run, instance) last_over_time(trainmon_finding{kind="diverged"}[1h]) == 1
+              and on (run, instance) trainmon:newest
+            )
+          for: 30s
+          labels: {severity: critical}
+          annotations:
+            summary: '{{ $labels.run }} diverged at step {{ $value | printf "%.0f" }}'
+            runbook: docs/runbook.md#trainmonrundiverged
 
         # Zero times NaN or an infinity is NaN. Losses only: under mixed precision, a gradient norm
         # is infinite now and then by design.
@@ -95,12 +115,16 @@ spec:
             summary: "{{ $labels.name }} of {{ $labels.run }} is not finite"
             runbook: docs/runbook.md#trainmonlossnotfinite
 
-        # A failed save is retried at least every five minutes, so the window always holds one.
+        # A failed save is retried at least every five minutes, so the window always holds one. The
+        # finding tells that the latest save failed, without waiting for the good ones to leave it.
         - alert: TrainmonSavesFailing
           expr: |
             max by (run) (
               increase(trainmon_checkpoint_failures_total[10m]) > 0
-              unless on (run, instance) increase(trainmon_checkpoints_total[10m]) > 0
+              unless on (run, instance) (
+                increase(trainmon_checkpoints_total[10m]) > 0
+                unless on (run, instance) last_over_time(trainmon_finding{kind="save_failing"}[1m]) == 1
+              )
               and on (run, instance) trainmon:live
             )
           for: 5m

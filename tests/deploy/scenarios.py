@@ -6,7 +6,7 @@ import subprocess
 
 from tests.deploy.shipped import DEPLOY
 from tests.support import program
-from trainmon.core.status import PHASES, STOP_REASONS
+from trainmon.core.status import FINDING_KINDS, PHASES, STOP_REASONS
 
 TICK, MINUTE = 15, 60
 LENGTH = 50 * MINUTE
@@ -22,6 +22,7 @@ def process(instance="node1", *, start=0, end=LENGTH, stale=True, missed=(), tar
         "phase": "compute",
         "stop_reason": None,
         "stalled": 0,
+        "finding": "",  # None is a release without findings
         "loss": 2.5,
         "grad_norm": 1,
         "tokens_per_second": 1000,
@@ -47,12 +48,20 @@ def process(instance="node1", *, start=0, end=LENGTH, stale=True, missed=(), tar
             for each in states
         }
 
+    def is_open(kind):
+        return lambda t: None if at("finding")(t) is None else int(at("finding")(t) == kind)
+
     series = {
         ("start_timestamp_seconds", ""): lambda t: start,
         ("run_info", f'run_id="{state["run_id"]}", host="{instance}"'): lambda t: 1,
         **state_set("phase", (*PHASES, "ended")),
         **state_set("stop_reason", STOP_REASONS),
         ("stalled", ""): at("stalled"),
+        **{("finding", f'kind="{kind}"'): is_open(kind) for kind in FINDING_KINDS},
+        ("finding_since_step", 'kind="diverged"'): lambda t: (
+            1_000_310 if is_open("diverged")(t) else None
+        ),
+        ("last_good_checkpoint_step", ""): lambda t: 1_000_300,
         ("scalar", 'name="train/Loss"'): at("loss"),
         ("scalar", 'name="grad_norm"'): at("grad_norm"),
         ("tokens_per_second", ""): at("tokens_per_second"),

@@ -1,12 +1,15 @@
 import re
 import subprocess
+from contextlib import suppress
 from typing import NamedTuple
 
+import httpx
 import pytest
 
 from tests.deploy.scenarios import MINUTE, TICK, down, gives, process, replay, side_by_side, switch
 from tests.deploy.shipped import ALERTS, DEPLOY, read_yaml
-from tests.support import ROOT, program
+from tests.deploy.test_live_stack import alertmanager, webhook
+from tests.support import ROOT, eventually, program
 
 pytestmark = pytest.mark.slow
 
@@ -38,8 +41,23 @@ def not_finite(value):
     return Case("LossNotFinite", scenario, MINUTE, summary, {"name": "train/Loss"})
 
 
+def diverged(scenario):
+    return Case("RunDiverged", scenario, 30, "gpt diverged at step 1000310")
+
+
+def ends(reason, **details):
+    phase, why = switch(T, "compute", "ended"), switch(T, None, reason)
+    return process(end=T + TICK, phase=phase, stop_reason=why, **details)
+
+
 def slower(scenario):
     return Case("ThroughputDropped", scenario, 15 * MINUTE, "gpt is at 62.5% of its usual speed")
+
+
+def full_disk(finding, delay):
+    saves, failures = switch(T - MINUTE, 0, 1), lambda t: max(0, (t - T) // 300 + 1)
+    scenario = process(saves=saves, failures=failures, finding=finding)
+    return Case("SavesFailing", scenario, delay, "gpt can't save")
 
 
 TROUBLE = {
@@ -74,15 +92,21 @@ TROUBLE = {
         "gpt failed: error",
         {"trainmon_stop_reason": "error"},
     ),
+    "blown up": diverged(process(finding=switch(T, "", "diverged"))),
+    "stopped for a divergence": diverged(ends("diverged", finding=switch(T, "", "diverged"))),
+    "completed with a divergence": diverged(ends("completed", finding=switch(T, "", "diverged"))),
+    "stopped for a divergence that is no longer open": Case(
+        "RunFailed",
+        ends("diverged"),
+        0,
+        "gpt failed: diverged",
+        {"trainmon_stop_reason": "diverged"},
+    ),
     "NaN": not_finite("NaN"),
     "infinity": not_finite("Inf"),
+    "a full disk": full_disk(switch(T, "", "save_failing"), 5 * MINUTE),
     # The window has to lose the last good save, a minute before T, before the five minutes begin.
-    "a full disk": Case(
-        "SavesFailing",
-        process(saves=switch(T - MINUTE, 0, 1), failures=lambda t: max(0, (t - T) // 300 + 1)),
-        14 * MINUTE,
-        "gpt can't save",
-    ),
+    "a full disk, under a release without findings": full_disk(None, 14 * MINUTE),
     # Twice the interval and a minute is 11 minutes.
     "no saves": Case(
         "CheckpointOverdue",
@@ -120,11 +144,6 @@ TROUBLE = {
 }
 
 
-def ends(reason, **details):
-    phase, why = switch(T, "compute", "ended"), switch(T, None, reason)
-    return process(end=T + TICK, phase=phase, stop_reason=why, **details)
-
-
 ORDERLY = ("completed", "data_exhausted", "requested", "time_limit", "signal")
 NO_TROUBLE = {
     "healthy": process(),
@@ -153,6 +172,9 @@ NO_TROUBLE = {
         process(missed=range(T, T + 2 * MINUTE)) + down(T, T + 2 * MINUTE)
     ),
     "one scrape sees a stall": process(stalled=lambda t: int(t == T)),
+    "a rollback mends a divergence": process(
+        finding=lambda t: "diverged" if T <= t <= T + TICK else ""
+    ),
     "an infinite gradient norm": process(grad_norm="Inf"),
     "a failed save whose retry works": process(
         failures=switch(T, 0, 1), saves=switch(T + TICK, 0, 1)
@@ -198,8 +220,9 @@ def test_nothing_else_fires(tmp_path):
     replay(tmp_path, side_by_side(NO_TROUBLE), promql_expr_test=checks)
 
 
-def test_a_restart_clears_a_failure(tmp_path):
-    failed = process(end=MINUTE, stop_reason="error")
+@pytest.mark.parametrize("fate", [{"stop_reason": "error"}, {"finding": "diverged"}])
+def test_a_restart_clears_a_failure(tmp_path, fate):
+    failed = process(end=MINUTE, **fate)
     firing, restart = 'count(ALERTS{alertstate="firing"})', 5 * MINUTE
     checks = [gives(firing, restart - TICK, {"{}": 1}), gives(firing, restart, {})]
     replay(tmp_path, failed + process("node2", start=restart), promql_expr_test=checks)
@@ -219,6 +242,26 @@ def test_only_critical_alerts_page(severity, receiver):
     config = f"--config.file={DEPLOY / 'alertmanager.yml'}"
     command = [program("amtool"), "config", "routes", "test", config, f"severity={severity}"]
     assert subprocess.check_output(command, text=True).strip() == receiver
+
+
+def test_a_divergence_holds_back_the_page_for_its_own_nan(tmp_path):
+    raised = [("gpt", "RunDiverged"), ("gpt", "LossNotFinite"), ("bert", "LossNotFinite")]
+    alerts = [
+        {"labels": {"run": run, "alertname": f"Trainmon{name}", "severity": "critical"}}
+        for run, name in raised
+    ]
+    with webhook() as (hook, paged), alertmanager(tmp_path, hook) as address:
+
+        def post():
+            with suppress(httpx.TransportError):
+                url = f"http://{address}/api/v2/alerts"
+                return httpx.post(url, json=alerts, trust_env=False).is_success
+
+        eventually(post)
+        eventually(lambda: len(paged) >= 2)
+        held = httpx.get(f"http://{address}/api/v2/alerts?active=false", trust_env=False).json()
+    assert [alert["labels"] for alert in held] == [alerts[1]["labels"]]
+    assert sorted(alert["labels"]["run"] for alert in paged) == ["bert", "gpt"]
 
 
 def test_kubernetes_has_the_same_rules():

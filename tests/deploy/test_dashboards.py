@@ -92,7 +92,7 @@ def test_the_eta_has_a_band_from_its_low_end_to_its_high_end():
 
 def test_every_phase_and_stop_reason_has_a_word():
     [mapping] = panels("run")[0]["fieldConfig"]["defaults"]["mappings"]
-    assert mapping["options"].keys() == {*PHASES, *STOP_REASONS, "ended", "not_finite", "silent"}
+    assert mapping["options"].keys() == {*PHASES, *STOP_REASONS, "ended", "save_failing", "silent"}
 
 
 @pytest.mark.slow
@@ -101,8 +101,7 @@ def test_the_phase_follows_a_run_through_a_kill_and_a_restart(board, title, tmp_
     first = process(
         end=4 * MINUTE,
         phase=switch(MINUTE, "startup", "compute"),
-        loss=switch(2 * MINUTE, 1, "NaN"),
-        stalled=switch(3 * MINUTE, 0, 1),
+        finding=lambda t: {2: "save_failing", 3: "stalled"}.get(t // MINUTE, ""),
     )
     second = process(
         "node2",
@@ -111,7 +110,7 @@ def test_the_phase_follows_a_run_through_a_kill_and_a_restart(board, title, tmp_
         phase=switch(6 * MINUTE, "save", "ended"),
         stop_reason=switch(6 * MINUTE, None, "completed"),
     )
-    states = {0: "startup", 1: "compute", 2: "not_finite", 3: "stalled", 4: "silent", 5: "save"}
+    states = {0: "startup", 1: "compute", 2: "save_failing", 3: "stalled", 4: "silent", 5: "save"}
     states |= {6: "completed", 30: "completed"}
     expression = interpolate(targets(board)[title, "A"]["expr"], "gpt")
     checks = [
@@ -119,6 +118,34 @@ def test_the_phase_follows_a_run_through_a_kill_and_a_restart(board, title, tmp_
         for minute, state in states.items()
     ]
     replay(tmp_path, first + second, rules=False, promql_expr_test=checks)
+
+
+@pytest.mark.slow
+def test_a_run_that_completes_with_a_divergence_stays_diverged(tmp_path):
+    scenario = process(
+        end=5 * MINUTE + TICK,
+        finding=lambda t: "" if t // MINUTE in (0, 2) else "diverged",
+        phase=switch(5 * MINUTE, "compute", "ended"),
+        stop_reason=switch(5 * MINUTE, None, "completed"),
+    )
+    phase, onset, good = (
+        interpolate(targets("run")[key]["expr"], "gpt")
+        for key in [("Phase", "A"), ("Divergence", "A"), ("Divergence", "B")]
+    )
+    checks = []
+    for minute, state in {0: "compute", 1: "diverged", 2: "compute", 30: "diverged"}.items():
+        checks.append(gives(phase, minute * MINUTE, {f'{{run="gpt", state="{state}"}}': 1}))
+        for query, step in (onset, 1_000_310), (good, 1_000_300):
+            shown = {'{run="gpt"}': step} if state == "diverged" else {}
+            checks.append(gives(query, minute * MINUTE, shown))
+    replay(tmp_path, scenario, rules=False, promql_expr_test=checks)
+
+
+@pytest.mark.slow
+def test_the_stall_of_a_release_without_findings_still_shows(tmp_path):
+    phase = interpolate(targets("run")["Phase", "A"]["expr"], "gpt")
+    checks = [gives(phase, MINUTE, {'{run="gpt", state="stalled"}': 1})]
+    replay(tmp_path, process(finding=None, stalled=1), rules=False, promql_expr_test=checks)
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from tests.deploy.shipped import BOARDS, DEPLOY, expressions, interpolate, read_
 from tests.prometheus import running_prometheus
 from tests.runs import age, change_owner
 from tests.server.fake_run import FULL, FakeRun
+from tests.server.findings import DIVERGED, NAN_SINCE_310
 from tests.support import eventually
 from tests.ui.support import Published
 from trainmon.runtime.directory.layout import RunDirectory
@@ -70,12 +71,13 @@ def test_each_fate_raises_its_own_alert_and_no_other(tmp_path, clock):
         "frozen": lambda run: age(run.folder.path, 61),
         "cut_off": lambda run: (change_owner(run.folder.path, host="n7"), age(run.folder.path, 61)),
         "stalled": lambda run: run.change(stalled=True),
-        "diverged": lambda run: run.change(scalars={"loss": float("nan")}),
+        "nan": lambda run: run.change(scalars={"loss": float("nan")}),
+        "diverged": lambda run: run.end("diverged", **DIVERGED),
     }
     runs = {name: Published(name) for name in fates}
     scenario = scraped(clock, {T: lambda: [fate(runs[name]) for name, fate in fates.items()]})
     at_once = alerts(failed="RunFailed", aborted="RunFailed")
-    soon = at_once | alerts(stalled="RunStalled", diverged="LossNotFinite")
+    soon = at_once | alerts(stalled="RunStalled", nan="LossNotFinite", diverged="RunDiverged")
     gone = dict.fromkeys(("killed", "killed_saving", "frozen", "cut_off"), "RunVanished")
     checks = [
         gives(FIRING, T - TICK, {}),
@@ -143,7 +145,7 @@ def configure(tmp_path):
 
 
 def test_every_query_of_the_dashboards_answers_as_for_a_runs_own_server(configure):
-    status = replace(FULL, scalars={"loss": 2.5, "lr": 0.1})
+    status = replace(FULL, scalars={"loss": 2.5, "lr": 0.1}, findings=(NAN_SINCE_310,))
     Published("relayed", status)
     Published("neighbour", status, step=5, stalled=True)
     with (
@@ -166,9 +168,7 @@ def test_every_query_of_the_dashboards_answers_as_for_a_runs_own_server(configur
         queries = [expression for board in BOARDS for expression in expressions(board)]
         answers = {query: answer(query, "direct") for query in queries}
         assert {query: answer(query, "relayed") for query in queries} == answers
-        assert [query for query, found in answers.items() if not found] == [
-            query for query in answers if "ALERTS" in query
-        ]
+        assert [query for query in queries if not answers[query] and "ALERTS" not in query] == []
 
 
 def test_a_real_prometheus_tells_the_fates_apart(configure):

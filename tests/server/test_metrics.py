@@ -12,9 +12,10 @@ from prometheus_client.openmetrics import exposition as openmetrics
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from tests.server.fake_run import FULL, NEW
+from tests.server.findings import NAN_SINCE_310
 from tests.server.series import SERIES
 from tests.support import ROOT, program
-from trainmon.core.status import TRIGGERS
+from trainmon.core.status import FINDING_KINDS, TRIGGERS, Finding
 from trainmon.server.exposition import StatusCollector
 from trainmon.server.reference import reference
 from trainmon.version import __version__
@@ -71,6 +72,14 @@ def test_counters_start_at_zero_so_that_increase_sees_the_first():
     assert values(NEW, "trainmon_checkpoints_total", "trigger") == dict.fromkeys(TRIGGERS, 0)
     for name in ("trainmon_checkpoint_failures_total", "trainmon_evaluations_total"):
         assert values(NEW, name, "run") == {"tiny-gpt": 0}
+
+
+def test_each_kind_of_finding_is_0_or_1_and_one_of_a_later_release_is_passed_on():
+    closed = dict.fromkeys(FINDING_KINDS, 0)
+    assert values(NEW, "trainmon_finding", "kind") == closed
+    status = dataclasses.replace(NEW, findings=(NAN_SINCE_310, Finding("slowed", 5, "")))
+    assert values(status, "trainmon_finding", "kind") == closed | {"diverged": 1, "slowed": 1}
+    assert values(status, "trainmon_finding_since_step", "kind") == {"diverged": 310, "slowed": 5}
 
 
 def test_nan_and_the_infinities_survive():

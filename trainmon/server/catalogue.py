@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from trainmon.core.status import PHASES, STOP_REASONS, TRIGGERS, RankStatus, Status
+from trainmon.core.status import FINDING_KINDS, PHASES, STOP_REASONS, TRIGGERS, RankStatus, Status
 from trainmon.version import __version__
 
 
@@ -64,6 +64,18 @@ _RUN = (
         "1 for why the run stops or has stopped. All are 0 until then.",
         STOP_REASONS,
         lambda s: s.stop_reason,
+    ),
+    gauge(
+        "trainmon_finding",
+        "1 while a finding of this kind is open, also after the run has ended with it, and else 0.",
+        lambda s: dict.fromkeys(FINDING_KINDS, 0) | {finding.kind: 1 for finding in s.findings},
+        ("kind",),
+    ),
+    gauge(
+        "trainmon_finding_since_step",
+        "The step at which each open finding began.",
+        lambda s: {finding.kind: finding.since_step for finding in s.findings},
+        ("kind",),
     ),
     gauge(
         "trainmon_stalled",
@@ -207,6 +219,11 @@ _SAVES = (
         "trainmon_last_checkpoint_step",
         "The step that the latest finished save holds.",
         lambda s: s.last_checkpoint and s.last_checkpoint.step,
+    ),
+    gauge(
+        "trainmon_last_good_checkpoint_step",
+        "The step of the newest checkpoint from before any divergence.",
+        lambda s: s.last_good_checkpoint and s.last_good_checkpoint.step,
     ),
     gauge(
         "trainmon_last_checkpoint_duration_seconds",

@@ -1,6 +1,6 @@
 """Prints docs/metrics.md from the catalogue."""
 
-from trainmon.core.status import PHASES, STEP_BUCKETS_SECONDS, STOP_REASONS, TRIGGERS
+from trainmon.core.status import FINDING_KINDS, PHASES, STEP_BUCKETS_SECONDS, STOP_REASONS, TRIGGERS
 from trainmon.server.catalogue import TOPICS, Metric
 
 
@@ -28,6 +28,7 @@ _INTRODUCTION = f"""\
 | `phase` | {_names(PHASES)} |
 | `trainmon_phase` | The same, and `ended` |
 | `trainmon_stop_reason` | {_names(STOP_REASONS)} |
+| `kind` | The [findings](findings.md): {_names(FINDING_KINDS)} |
 | `trigger` | {_names(TRIGGERS)} |
 | `le` | {STEP_BUCKETS_SECONDS[0]:g} to {STEP_BUCKETS_SECONDS[-1]:g} seconds, two to each doubling |
 """
