@@ -7,7 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
-from trainmon.core.status import Status
+from trainmon.core.status import Event, Status
 from trainmon.server import chart_points
 from trainmon.server.chart_points import MAX_POINTS, ChartPoints, Excerpt
 
@@ -102,3 +102,18 @@ def test_any_string_is_a_name(name):
     chart.add(status(scalars={name: 1.0}))
     [point] = json.loads(chart.excerpt_json().encode())["points"]
     assert list(point["scalars"]) == [name]
+
+
+def test_a_falling_step_drops_the_points_that_it_undoes():
+    chart = chart_of([1.0, 1.0, 9.0, 9.0])
+    chart.add(status(2, scalars={"loss": 1.0}))
+    assert ([point.step for point in read(chart).points], read(chart).rollbacks) == ([1, 2, 2], 1)
+
+
+def test_a_rollback_between_two_readings_drops_them_once(monkeypatch):
+    monkeypatch.setattr(chart_points, "MAX_POINTS", 4)
+    chart = chart_of([1.0, 1.0, 9.0, 9.0, 9.0])
+    for step in (6, 7, 8):
+        chart.add(status(step, scalars={"loss": 2.0}, events=(Event("rollback", 3, 1.0, ""),)))
+    found = [(point.step, point.scalars["loss"].high) for point in read(chart).points]
+    assert (found, read(chart).rollbacks) == ([(2, 1.0), (7, 2.0), (8, 2.0)], 1)

@@ -13,15 +13,16 @@ import pytest
 from playwright.sync_api import expect
 
 import trainmon
+from tests.server.findings import STALL
 from tests.server.pages import card, click, open_live, serving
 from tests.support import eventually, free_port
 from trainmon.core.requests import Requests
-from trainmon.core.status import Checkpoint, Event
+from trainmon.core.status import Checkpoint, Event, Finding
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
 
 MARKUP = "<img src=x onerror=alert(1)>"
-OVERDUE = {"save_interval_seconds": 600.0, "unsaved_seconds": 1300.0}
+OVERDUE = Finding("save_failing", 8, "A save is late.")
 PLANNED = {"step": 50, "total_steps": 100, "eta_seconds": 600.0}
 ENDLESS_RUN = """
 import time, trainmon
@@ -249,6 +250,7 @@ def test_the_top_row_fits_a_phone_and_says_when_it_ends_and_what_is_at_risk(page
         eta_high_seconds=4800.0,
         deadline_seconds=4500.0,
         finishes_before_deadline=False,
+        findings=(Finding("will_not_fit", 8, "m" * 200),),
         unsaved_steps=1200,
         unsaved_seconds=200.0,
         last_checkpoint=Checkpoint(5000, "/" + "p" * 200),
@@ -266,14 +268,9 @@ def test_the_top_row_fits_a_phone_and_says_when_it_ends_and_what_is_at_risk(page
     ("fields", "label"),
     [
         ({"phase": "startup"}, "Starting"),
-        ({"stalled": True}, "Stalled"),
-        ({"scalars": {"loss": math.nan}}, "Not finite"),
-        ({"scalars": {"Loss/train": math.inf}}, "Not finite"),
-        ({"scalars": {"d_loss": 1.0, "g_loss": math.nan}}, "Not finite"),
-        ({"scalars": {"nll": math.nan}}, "Not finite"),
+        ({"findings": (STALL,)}, "Stalled"),
         ({"scalars": {"loss": 1.0, "best_val": math.inf, "norm": math.nan}}, "Training"),
-        ({"scalars": {"loss": 1.0, "bestLoss": math.inf, "val/loss": math.nan}}, "Training"),
-        ({"scalars": {"best_loss": math.inf}, **OVERDUE}, "Checkpoint overdue"),
+        ({"scalars": {"best_val": math.inf}, "findings": (OVERDUE,)}, "Save failing"),
         ({"phase": "ended", "stop_reason": "requested"}, "Stopped"),
         ({"phase": "ended", "stop_reason": "completed"}, "Completed"),
     ],
@@ -325,7 +322,7 @@ def expect_no_finish_time(page, badge, why):
         ({"stop_reason": "signal", "phase": "save"}, "Last save", "the last save is under way"),
         ({"stop_reason": "signal", "save_in_flight": True}, "Last save", "the last save"),
         ({"stop_reason": "requested"}, "Stopping", "the run is stopping"),
-        ({"stalled": True}, "Stalled", "stalled"),
+        ({"findings": (STALL,)}, "Stalled", "stalled"),
     ],
 )
 def test_a_run_that_will_not_get_there_promises_no_finish_time(page, fields, badge, why):

@@ -9,10 +9,14 @@ import pytest
 from playwright.sync_api import expect
 
 import trainmon
+from tests.server.findings import DIVERGED
 from tests.server.pages import card, click
+from tests.server.test_charts import corners, expect_range
 from tests.server.test_page import HIDE_TAB, proxy
 from tests.ui.support import Published
-from trainmon.core.status import Checkpoint
+from trainmon.core.status import Checkpoint, Finding
+from trainmon.runs.find import find_history
+from trainmon.runtime.history.event_log import EVENTS, append_events
 from trainmon.server.sources import StoredSource
 from trainmon.ui import table
 from trainmon.ui.service import serving
@@ -54,6 +58,54 @@ def test_the_table_follows_a_run_from_before_its_start_to_its_end(page, ui, run_
     for text in (f"Failed{MARKUP}", "just now", f"{MARKUP}step 20 · 10 steps unsaved"):
         expect(row(page, "gpt")).to_contain_text(text)
     assert page.locator("img").count() == 0
+
+
+def test_the_table_says_where_a_run_diverged_and_what_to_go_on_from(page, ui):
+    Published("gpt").end(**DIVERGED)
+    Published("bert", findings=(Finding("will_not_fit", 5, MARKUP),))
+    page.goto(ui.url)
+    expect(row(page, "gpt").locator(".badge[data-tone=bad]")).to_have_text("Diverged at step 310")
+    expect(row(page, "gpt").locator(".checkpoint")).to_have_text(
+        "/ckpt/300step 300 · the last good one"
+    )
+    expect(row(page, "bert").locator(".state > *")).to_have_text(["Training", "Will not fit"])
+
+
+def test_an_open_page_drops_what_a_rollback_undid_and_marks_it(page, ui, clock):
+    """The history is what a rollback leaves: a second attempt with the same process id."""
+
+    def train(rec, steps, loss):
+        for _ in range(steps):
+            clock.advance(1)
+            rec.step(loss=loss)
+
+    with trainmon.Recorder("gpt", serve=False, clock=clock) as first:
+        train(first, 300, 2.0)
+        checkpoint = first.state_dict()
+        train(first, 60, 50.0)
+    page.goto(f"{ui.url}/runs/{find_history('gpt').key}/")
+    expect_range(page, "loss", 2, 50)
+
+    second = trainmon.Recorder("gpt", serve=False, clock=clock)
+    second._run.process_id = first._run.process_id
+    second.load_state_dict(checkpoint)
+    with second:
+        common = {"step": 300, "timestamp_seconds": time.time(), "text": "Something happened"}
+        records = [
+            common | {"kind": "finding", "finding": "diverged", "since_step": 100},
+            common | {"kind": "rollback", "from_step": 360, "onset_step": 310},
+        ]
+        append_events(find_history("gpt").latest.path / EVENTS, records)
+        train(second, 20, 1.0)
+        expect_range(page, "loss", 1, 2)
+        undone = card(page, "loss").locator(".undone")
+        expect(undone).to_have_attribute("d", "M93.75,0H100V100H93.75Z")
+        train(second, 80, 1.0)
+    expect(undone).to_have_attribute("d", "M75,0H90V100H75Z")
+    assert corners(card(page, "loss").locator(".onset")) == [(25, 0), (77.5, 0)]
+    expect(page.locator(".key")).to_contain_text("DivergedRolled back")
+    click(page, "Time axis")
+    assert len(corners(card(page, "loss").locator(".onset"))) == 1
 
 
 def test_the_search_and_the_page_live_in_the_address(page, ui, monkeypatch):

@@ -42,10 +42,11 @@ class Point:
 
 @dataclass(frozen=True)
 class Excerpt:
-    """The points from `start` on. Only the last changes, until `readings_per_point` doubles."""
+    """The points from `start` on. Only the last changes, until either of the counts does."""
 
     history_id: str  # no other server has it, not even this run's after a restart
     readings_per_point: int
+    rollbacks: int  # that have taken points away
     points: list[Point]
 
 
@@ -56,9 +57,12 @@ class ChartPoints:
         self.id = secrets.token_hex(8)
         self._readings = 0
         self.readings_per_point = 1
+        self.rollbacks = 0
+        self._rolled_back_at = -math.inf
         self.points: tuple[Point, ...] = ()  # immutable, so that a shallow copy is a snapshot
 
     def add(self, status: Status) -> None:
+        self._drop_undone(status)
         point = _read(status)
         earlier = self.points
         if self._readings % self.readings_per_point:
@@ -72,8 +76,20 @@ class ChartPoints:
     def excerpt_json(self, start: int = 0) -> str:
         """An `Excerpt`, as strict JSON."""
         points = ",".join(point.as_json for point in self.points[start:])
-        size = self.readings_per_point
-        return f'{{"history_id":"{self.id}","readings_per_point":{size},"points":[{points}]}}'
+        counts = f'"readings_per_point":{self.readings_per_point},"rollbacks":{self.rollbacks}'
+        return f'{{"history_id":"{self.id}",{counts},"points":[{points}]}}'
+
+    def _drop_undone(self, status: Status) -> None:
+        """The step alone would not do: between two readings, it may fall and pass its old place."""
+        last_kept = status.step
+        for event in status.events:
+            if event.kind == "rollback" and event.timestamp_seconds > self._rolled_back_at:
+                last_kept = min(last_kept, event.step)
+                self._rolled_back_at = event.timestamp_seconds
+        if self.points and self.points[-1].step > last_kept:
+            self.points = tuple(point for point in self.points if point.step <= last_kept)
+            self._readings = len(self.points) * self.readings_per_point
+            self.rollbacks += 1
 
 
 def _read(status: Status) -> Point:

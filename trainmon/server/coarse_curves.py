@@ -34,7 +34,7 @@ def coarse_curves(
         "width": width,
         "first_step": whole[0].step if whole else None,
         "last_step": whole[-1].step if whole else None,
-        "revision": f"memory {chart.readings_per_point}",
+        "revision": f"memory {chart.readings_per_point} {chart.rollbacks}",
         "names": list(readings),
         "gaps": [],
         "clock": {"step": list(clock), "timestamp_seconds": list(clock.values())},

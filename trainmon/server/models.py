@@ -65,6 +65,10 @@ class PastEvent(BaseModel, extra="allow"):
     step: int
     timestamp_seconds: float
     text: str
+    finding: str | None = Field(None, description="The kind of the finding that opens or closes.")
+    since_step: int | None = Field(None, description="When that finding began.")
+    from_step: int | None = Field(None, description="A rollback goes from here back to `step`.")
+    onset_step: int | None = Field(None, description="When the divergence that it undoes began.")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 // The verdict at the top of the page: a tone, a word or two, and a notice where one is needed.
 
-import { clock, count, plural, wholeDuration } from "./format.js";
-import { trainingLosses } from "./series.js";
+import { findingOf, headline, isGrave } from "./findings.js";
+import { clock, count, plural } from "./format.js";
 
 const ENDINGS = {
   completed: ["good", "Completed", "The run completed"],
@@ -11,6 +11,7 @@ const ENDINGS = {
   signal: ["warn", "Interrupted", "The run stopped for a signal"],
   stalled: ["bad", "Aborted", "The run stalled and was aborted"],
   error: ["bad", "Failed", "The run failed"],
+  diverged: ["bad", "Diverged", "The run stopped for its divergence"],
 };
 const ACTIVITIES = { startup: "Starting", evaluate: "Evaluating", save: "Saving" };
 
@@ -35,39 +36,23 @@ export function health(status) {
       "Its process may be frozen or gone, or cut off from the run directory.";
     return verdict("warn", "Silent", notice);
   }
-  if (status.stalled) {
-    const last = status.last_progress_timestamp_seconds;
-    const notice =
-      `No progress${last ? ` since ${moment(last)}` : ""}, in the phase “${status.phase}”. ` +
-      "The command “trainmon stacks” shows where the run is stuck.";
-    return verdict("bad", "Stalled", notice);
-  }
+  const alarm = status.findings.find(isGrave);
+  if (alarm) return verdict("bad", headline(alarm));
   if (isInLastSave(status)) return verdict("idle", "Last save");
   if (status.stop_reason) return verdict("idle", "Stopping");
-  const broken = notFinite(status.scalars);
-  if (broken) return verdict("bad", "Not finite", `${broken} is ${status.scalars[broken]}.`);
-  if (checkpointOverdue(status)) {
-    const every = wholeDuration(status.save_interval_seconds);
-    return verdict("warn", "Checkpoint overdue", `Saves are due every ${every}, and one is late.`);
-  }
-  return verdict("good", ACTIVITIES[status.phase] ?? "Training");
-}
-
-/** Where no scalar is called a loss, any may be it. But an infinite one is often a best so far. */
-function notFinite(scalars) {
-  const losses = trainingLosses(scalars);
-  if (losses.length) return losses.find((name) => typeof scalars[name] === "string");
-  return Object.keys(scalars).find((name) => scalars[name] === "NaN");
+  return verdict(status.findings.length ? "warn" : "good", ACTIVITIES[status.phase] ?? "Training");
 }
 
 function ending(status) {
   const [tone, label, what] = ENDINGS[status.stop_reason] ?? ["idle", "Ended", "The run ended"];
   const where = `${what} at step ${count(status.step)}`;
   if (status.error) return verdict(tone, label, `${where}: ${status.error}`);
-  if (status.stop_reason === "completed" || !status.unsaved_steps) {
-    return verdict(tone, label, `${where}. These are its final figures.`);
-  }
-  return verdict(tone === "idle" ? "warn" : tone, label, `${where}. ${loss(status)}`);
+  const divergence = findingOf(status, "diverged");
+  if (divergence) return verdict("bad", headline(divergence), `${where}.`);
+  const hasLoss = status.stop_reason !== "completed" && status.unsaved_steps;
+  const isAmiss = tone !== "bad" && (hasLoss || status.findings.length);
+  const rest = hasLoss ? loss(status) : "These are its final figures.";
+  return verdict(isAmiss ? "warn" : tone, label, `${where}. ${rest}`);
 }
 
 const loss = ({ unsaved_steps: steps }) =>
@@ -75,10 +60,6 @@ const loss = ({ unsaved_steps: steps }) =>
 
 export const isInLastSave = ({ stop_reason, phase, save_in_flight }) =>
   Boolean(stop_reason) && (phase === "save" || save_in_flight);
-
-export function checkpointOverdue({ save_interval_seconds: interval, unsaved_seconds: unsaved }) {
-  return interval !== null && unsaved > 2 * interval + 60;
-}
 
 /** `status` is the last one seen, if any was. The error may have the server's reason. */
 export function unreachable(status, { code, detail } = {}) {

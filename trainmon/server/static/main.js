@@ -6,6 +6,7 @@ import { Board } from "./board.js";
 import { showDetails } from "./details.js";
 import { byId, fill } from "./dom.js";
 import { showEvents } from "./events.js";
+import { showFindings } from "./findings.js";
 import { joined } from "./format.js";
 import { health, isOver, REPLACED, stateOf, unreachable } from "./health.js";
 import { History } from "./history.js";
@@ -103,6 +104,7 @@ function showRun(status) {
   run.status = status;
   byId("metrics").href = status.state ? "../../metrics" : "metrics";
   showState(health(status), stateOf(status));
+  showFindings(status);
   board.draw();
   showPast();
 }

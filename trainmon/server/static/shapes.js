@@ -29,21 +29,34 @@ export function traceShapes(trace, x, y) {
   );
 }
 
-/** What happened to the run: gaps in its history, restarts and saves. */
-function backdrop({ history, gaps, at }, x) {
-  const events = history.events;
-  const places = (kind) => {
-    const all = events.filter((event) => event.kind === kind).map((e) => x.place(at(e.step)));
-    return all.filter((place) => place >= 0 && place <= 100);
+/** What happened to the run: gaps in its history, divergences, rollbacks, restarts and saves. */
+function backdrop({ history, gaps, at, isByTime }, x) {
+  const { events } = history;
+  const eventsOf = (kind) => events.filter((event) => event.kind === kind);
+  const stepsOf = (kind) => eventsOf(kind).map(({ step }) => step);
+  const places = (steps) =>
+    steps.map((step) => x.place(at(step))).filter((place) => place >= 0 && place <= 100);
+  const box = (first, last) => {
+    const [left, right] = [Math.max(x.place(at(first)), 0), Math.min(x.place(at(last)), 100)];
+    return left <= right ? `M${left},0H${right}V100H${left}Z` : "";
   };
-  const box = ({ step, lastStep }) => {
-    const left = Math.max(x.place(at(step - 1)), 0);
-    const right = Math.min(x.place(at(lastStep + 1)), 100);
-    return `M${left},0H${right}V100H${left}Z`;
-  };
+  // The steps that were undone share their numbers with those that replaced them. Their time lies
+  // between the checkpoint and the next step, and there the onset has no place of its own.
+  const rollbacks = eventsOf("rollback");
+  const undone = ({ step, from_step: from }) => box(step, isByTime ? step + 1 : (from ?? step));
+  const undoneOnsets = rollbacks.flatMap((rollback) => rollback.onset_step ?? []);
+  const standing = onsets(history).filter((step) => !undoneOnsets.includes(step));
   return [
-    path("gap", gaps.map(box).join("")),
-    path("restart", uprights(places("resume"))),
-    path("saved", uprights(places("save"), SAVE_MARK_HEIGHT)),
+    path("gap", gaps.map(({ step, lastStep }) => box(step - 1, lastStep + 1)).join("")),
+    path("undone", rollbacks.map(undone).join("")),
+    path("onset", uprights(places(isByTime ? standing : [...standing, ...undoneOnsets]))),
+    path("restart", uprights(places(stepsOf("resume")))),
+    path("saved", uprights(places(stepsOf("save")), SAVE_MARK_HEIGHT)),
   ];
 }
+
+/** The steps at which divergences began, open or over. */
+const onsets = ({ status, events }) =>
+  [...(status?.findings ?? []), ...events]
+    .filter(({ kind, finding }) => (finding ?? kind) === "diverged")
+    .map(({ since_step: step }) => step);

@@ -1,8 +1,9 @@
 // Everything that is drawn from the status alone.
 
 import { byId, fill, html } from "./dom.js";
+import { findingOf } from "./findings.js";
 import { clock, count, joined, percent, plural, wholeDuration } from "./format.js";
-import { checkpointOverdue, isInLastSave, isOver } from "./health.js";
+import { isInLastSave, isOver } from "./health.js";
 
 /** `state` is live, ended, killed, silent, or stale where the server does not answer. */
 export function showSummary(status, state) {
@@ -63,7 +64,7 @@ function finish(status, state) {
 
 function whyNoFinish(status, state) {
   if (state !== "live") return `no word since ${clock(status.timestamp_seconds)}`;
-  if (status.stalled) return "stalled";
+  if (findingOf(status, "stalled")) return "stalled";
   if (isInLastSave(status)) return "the last save is under way";
   if (status.stop_reason) return "the run is stopping";
   if (status.eta_seconds !== null) return null;
@@ -71,6 +72,7 @@ function whyNoFinish(status, state) {
 }
 
 function risk(status, state) {
+  if (findingOf(status, "diverged")) return wayOn(status);
   const { last_checkpoint: last, unsaved_steps: steps } = status;
   const failures = status.counters.checkpoint_failures;
   return {
@@ -82,23 +84,31 @@ function risk(status, state) {
       status.save_in_flight && !isOver(state) && "a save is under way",
       failures && plural(failures, "failed save"),
     ],
-    tone: failures || checkpointOverdue(status) ? "warn" : "",
+    tone: findingOf(status, "save_failing") ? "bad" : "",
   };
+}
+
+/** Later checkpoints hold the divergence, so what is unsaved no longer matters. */
+function wayOn({ last_good_checkpoint: good, step }) {
+  if (!good) return { label: "Go on from", value: "–", notes: ["no good checkpoint is known"] };
+  const notes = ["the last good checkpoint", `${plural(step - good.step, "step")} back`];
+  return { label: "Go on from", value: `step ${count(good.step)}`, notes };
 }
 
 function deadline(status, state) {
   const left = status.deadline_seconds;
   if (left === null || state !== "live") return null;
-  const inTime = status.stop_reason ? null : status.finishes_before_deadline;
+  const isShort = findingOf(status, "will_not_fit");
+  const isInTime = status.finishes_before_deadline && !whyNoFinish(status, state);
   return {
     label: "Deadline in",
     value: wholeDuration(left),
     notes: [
       `at ${clock(status.timestamp_seconds + left)}`,
-      inTime === false && "may not finish in time",
-      inTime && !status.stalled && "finishes in time",
+      isShort && "may not finish in time",
+      isInTime && "finishes in time",
     ],
-    tone: inTime === false ? "warn" : "",
+    tone: isShort ? "warn" : "",
   };
 }
 

@@ -6,7 +6,14 @@ import { KEYS_HELP } from "./gestures.js";
 import { view } from "./view.js";
 
 const FIND = "Find a chart";
-const MARKS = { saved: "Save", restart: "Restart", fault: "Not finite", gap: "Not recorded" };
+const MARKS = {
+  saved: "Save",
+  restart: "Restart",
+  onset: "Diverged",
+  undone: "Rolled back",
+  fault: "Not finite",
+  gap: "Not recorded",
+};
 
 export class Toolbar {
   #axis;

@@ -17,6 +17,7 @@ export class Trace {
 
     this.history = history;
     this.at = at;
+    this.isByTime = axis.name === "time";
     this.isEmpty = !buckets.length;
     this.last = buckets.findLast((bucket) => bucket.count);
     this.gaps = curves.gaps.filter((gap) => isInView(gap.step, gap.lastStep));

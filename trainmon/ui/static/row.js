@@ -2,6 +2,7 @@
 
 import { pageOf } from "./address.js";
 import { fill, html } from "./dom.js";
+import { findingOf, headline, toneOf } from "./findings.js";
 import { clock, count, joined, number, percent, plural, wholeDuration } from "./format.js";
 import { health } from "./health.js";
 import { trainingLosses } from "./series.js";
@@ -41,7 +42,8 @@ export class Row {
 
 export function badge(run) {
   const { tone, label, notice } = health(run);
-  return html("span", { class: "badge", "data-tone": tone, title: notice }, label);
+  const title = [notice, ...run.findings.map(({ message }) => message)].filter(Boolean).join("\n");
+  return html("span", { class: "badge", "data-tone": tone, title }, label);
 }
 
 const main = (text) => html("div", {}, text);
@@ -50,7 +52,12 @@ const small = (text, attributes) => text && html("small", attributes, text);
 
 function state(run) {
   const restarts = run.restarts > 0 && plural(run.restarts, "restart");
-  return [badge(run), run.error ? small(run.error, { title: run.error }) : small(restarts)];
+  const { label } = health(run);
+  const unsaid = run.findings
+    .filter((finding) => headline(finding) !== label)
+    .map((f) => small(headline(f), { "data-tone": toneOf(f), title: f.message }));
+  const note = run.error ? small(run.error, { title: run.error }) : small(restarts);
+  return [badge(run), ...unsaid, note];
 }
 
 function progress({ step, total_steps: total, progress_ratio: ratio, state }) {
@@ -71,11 +78,7 @@ function end(run) {
     return [main(ago(seen)), small(`${run.state === "ended" ? "" : "last seen "}${clock(seen)}`)];
   }
   if (finish === null) return [small("not known")];
-  const when =
-    run.finishes_before_deadline === false
-      ? small("after its deadline", { "data-tone": "warn" })
-      : small(`around ${clock(finish)}`);
-  return [main(`in ${wholeDuration(run.eta_seconds)}`), when];
+  return [main(`in ${wholeDuration(run.eta_seconds)}`), small(`around ${clock(finish)}`)];
 }
 
 function ago(timestampSeconds) {
@@ -85,10 +88,14 @@ function ago(timestampSeconds) {
   return minutes < 2880 ? `${Math.floor(minutes / 60)}h ago` : `${Math.floor(minutes / 1440)}d ago`;
 }
 
-function checkpoint({ checkpoint: last, unsaved_steps: unsaved, state }) {
+function checkpoint(run) {
+  const { checkpoint: last, unsaved_steps: unsaved, state } = run;
+  const hasDiverged = findingOf(run, "diverged");
+  if (!last && hasDiverged) return [small("no good checkpoint")];
   if (!last) return [small(state === "live" ? "no checkpoint yet" : "no checkpoint")];
   const step = `step ${count(last.step)}`;
-  const behind = unsaved > 0 && `${plural(unsaved, "step")} unsaved`;
+  const atRisk = unsaved > 0 && `${plural(unsaved, "step")} unsaved`;
+  const behind = hasDiverged ? "the last good one" : atRisk;
   if (!last.path) return [main(step), small(behind)];
   const path = html("div", { class: "path", title: last.path }, html("bdi", {}, last.path));
   return [path, small(joined(step, behind))];
