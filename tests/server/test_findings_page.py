@@ -55,7 +55,7 @@ def test_a_run_that_is_nan_from_step_310_does_not_end_green(page):
             rec.step(loss=1.0 if step < 310 else math.nan)
         with rec._run.lock:
             rec._run.findings.report("diverged", NAN_SINCE_310.message, 310, 0.0)
-    expect(page.get_by_role("alert")).to_have_text("The run completed at step 900.")
+    expect(page.get_by_role("alert")).to_contain_text("The run completed at step 900, and")
     expect_badge(page, "Diverged at step 310", "bad")
     expect(page).to_have_title("Diverged at step 310 · run · trainmon")
     expect(banners(page)).to_contain_text("No checkpoint from before the divergence is known.")

@@ -64,7 +64,8 @@ def test_the_table_says_where_a_run_diverged_and_what_to_go_on_from(page, ui):
     Published("gpt").end(**DIVERGED)
     Published("bert", findings=(Finding("will_not_fit", 5, MARKUP),))
     page.goto(ui.url)
-    expect(row(page, "gpt").locator(".badge[data-tone=bad]")).to_have_text("Diverged at step 310")
+    expect(row(page, "gpt").locator(".state")).to_have_text("Diverged at step 310")
+    expect(row(page, "gpt").locator(".badge")).to_have_attribute("data-tone", "bad")
     expect(row(page, "gpt").locator(".checkpoint")).to_have_text(
         "/ckpt/300step 300 · the last good one"
     )
@@ -72,7 +73,7 @@ def test_the_table_says_where_a_run_diverged_and_what_to_go_on_from(page, ui):
 
 
 def test_an_open_page_drops_what_a_rollback_undid_and_marks_it(page, ui, clock):
-    """The history is what a rollback leaves: a second attempt with the same process id."""
+    """A resume leaves the same attempts in the history, and the test adds the events."""
 
     def train(rec, steps, loss):
         for _ in range(steps):
@@ -87,7 +88,6 @@ def test_an_open_page_drops_what_a_rollback_undid_and_marks_it(page, ui, clock):
     expect_range(page, "loss", 2, 50)
 
     second = trainmon.Recorder("gpt", serve=False, clock=clock)
-    second._run.process_id = first._run.process_id
     second.load_state_dict(checkpoint)
     with second:
         common = {"step": 300, "timestamp_seconds": time.time(), "text": "Something happened"}

@@ -122,7 +122,9 @@ def _facts(seen: Observation) -> dict[str, str | None]:
         "deadline": _deadline(status) if seen.state == "live" and not seen.is_frozen else None,
         "scalars": text.join(*text.scalars(status.scalars)),
         "speed": text.join(text.pace(status), *text.rates(status), mfu),
-        "checkpoint": text.join(text.saved_work(status, checkpoint), saved and f"saved {saved}"),
+        "checkpoint": text.join(
+            text.last_checkpoint(status, checkpoint), saved and f"saved {saved}"
+        ),
         "schedule": "; ".join(f"{action} {when}" for action, when in schedule.items()),
         "time": text.join(elapsed, text.time_spent(status), separator=": "),
         "restarts": _restarts(status),

@@ -38,11 +38,7 @@ class StoredSource:
     def curves(self, selection: Selection) -> dict[str, Any]:
         from trainmon.runtime.history.reading import curves  # it loads NumPy and pyarrow
 
-        # A rollback begins another attempt in the same process. Its number is read before the
-        # curves, so that an old revision can come with new steps, but never the other way round.
-        tip = next(part.attempt for part in self._history.parts() if part.last_step is None)
-        revision = f"{tip.process_id} {tip.number}"
-        return curves(self._history, **vars(selection)) | {"revision": revision, "is_coarse": False}
+        return curves(self._history, **vars(selection)) | {"is_coarse": False}
 
     def events(self) -> Sequence[Mapping[str, Any]]:
         return self._history.events()

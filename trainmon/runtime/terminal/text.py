@@ -138,8 +138,9 @@ def to_go_on_from(status: Status) -> Checkpoint | None:
     return status.last_good_checkpoint if divergence(status) else status.last_checkpoint
 
 
-def saved_work(status: Status, checkpoint: Checkpoint | None) -> str:
-    """`checkpoint` is the one to go on from."""
+def last_checkpoint(status: Status, known: Checkpoint | None = None) -> str:
+    """The one to go on from, which a history may know better than the status."""
+    checkpoint = known or to_go_on_from(status)
     parts = [f"step {checkpoint.step}", printable(checkpoint.path or "")] if checkpoint else []
     if divergence(status):
         return join(*parts, "the last good one") if parts else "none from before the divergence"
@@ -163,7 +164,7 @@ def summary(status: Status) -> str:
         status.error and f"error: {printable(status.error)}",
         *(f"{label(finding)}: {printable(finding.message)}" for finding in status.findings),
         time and f"time: {time}",
-        f"{heading}: {saved_work(status, to_go_on_from(status))}",
+        f"{heading}: {last_checkpoint(status)}",
         separator="\n  ",
     )
 

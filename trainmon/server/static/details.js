@@ -1,6 +1,7 @@
 // The small print: settings and totals, and where and how the run was started.
 
 import { byId, fill, html } from "./dom.js";
+import { findingOf } from "./findings.js";
 import { bytes, duration, number } from "./format.js";
 
 const COMMIT_DIGITS = 12;
@@ -19,7 +20,8 @@ export function showDetails({ status, events }, origin) {
       "Device memory": bytes(status.device_allocated_bytes),
       "Slowest rank":
         slowest && `${slowest.rank} on ${slowest.host}, ${duration(slowest.lag_seconds)} behind`,
-      "Last checkpoint": lastCheckpoint(status, events),
+      // After a divergence, the banner names the one to go on from.
+      "Last checkpoint": !findingOf(status, "diverged") && lastCheckpoint(status, events),
     }),
   );
   fill(

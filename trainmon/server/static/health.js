@@ -11,7 +11,7 @@ const ENDINGS = {
   signal: ["warn", "Interrupted", "The run stopped for a signal"],
   stalled: ["bad", "Aborted", "The run stalled and was aborted"],
   error: ["bad", "Failed", "The run failed"],
-  diverged: ["bad", "Diverged", "The run stopped for its divergence"],
+  diverged: ["bad", "Diverged", "The run was stopped by its guard"],
 };
 const ACTIVITIES = { startup: "Starting", evaluate: "Evaluating", save: "Saving" };
 
@@ -48,7 +48,7 @@ function ending(status) {
   const where = `${what} at step ${count(status.step)}`;
   if (status.error) return verdict(tone, label, `${where}: ${status.error}`);
   const divergence = findingOf(status, "diverged");
-  if (divergence) return verdict("bad", headline(divergence), `${where}.`);
+  if (divergence) return verdict("bad", headline(divergence), `${where}, and had not recovered.`);
   const hasLoss = status.stop_reason !== "completed" && status.unsaved_steps;
   const isAmiss = tone !== "bad" && (hasLoss || status.findings.length);
   const rest = hasLoss ? loss(status) : "These are its final figures.";

@@ -40,8 +40,8 @@ export class Row {
   }
 }
 
-export function badge(run) {
-  const { tone, label, notice } = health(run);
+export function badge(run, label = health(run).label) {
+  const { tone, notice } = health(run);
   const title = [notice, ...run.findings.map(({ message }) => message)].filter(Boolean).join("\n");
   return html("span", { class: "badge", "data-tone": tone, title }, label);
 }
@@ -57,7 +57,8 @@ function state(run) {
     .filter((finding) => headline(finding) !== label)
     .map((f) => small(headline(f), { "data-tone": toneOf(f), title: f.message }));
   const note = run.error ? small(run.error, { title: run.error }) : small(restarts);
-  return [badge(run), ...unsaid, note];
+  const [word, step] = label.split(/(?= at step)/); // the column is too narrow for both
+  return [badge(run, word), small(step, { "data-tone": "bad" }), ...unsaid, note];
 }
 
 function progress({ step, total_steps: total, progress_ratio: ratio, state }) {
