@@ -69,7 +69,10 @@ class Dispatcher:
         elif isinstance(error, SystemExit) and error.code in (None, 0, exit_code(reason)):
             run.control.abort("left")
         elif not (isinstance(error, KeyboardInterrupt) and _has_saved_for_interrupt(run)):
-            run.control.abort("error", cause_of(error))
+            cause = cause_of(error)
+            for url in run.settings.secret_urls:
+                cause = cause.replace(url, "***")
+            run.control.abort("error", cause)
         if not isinstance(error, KeyboardInterrupt):
             self.saver.wait_after_error()
         if run.device is None:  # a GPU may be what hangs

@@ -123,8 +123,7 @@ class Services:
             run.warn(f"training without a history, as pyarrow does not load: {error}")
             return
         run.backlog = Backlog()
-        settings = run.settings
-        hidden = list(filter(None, (self.token, settings.push, *settings.notify)))
+        hidden = list(filter(None, (self.token, *run.settings.secret_urls)))
         run.hurry_history = run.outputs.open(History(run, hidden, warn_of_disk), self._status)
 
     def _report_elsewhere(self) -> None:
@@ -132,7 +131,7 @@ class Services:
         if settings.notify:
             from trainmon.notifying.output import Notifier
 
-            run.outputs.open(Notifier(settings.notify, self._will_requeue), self._status)
+            run.outputs.open(Notifier(settings.notify, self._comes_back), self._status)
         if settings.push:
             from trainmon.pushing.output import Pusher
 
@@ -177,6 +176,13 @@ class Services:
 
     def _will_requeue(self) -> bool:
         return self._may_requeue() and any(self._run.control.saves.counts.values())
+
+    def _comes_back(self) -> bool:
+        """Before the stop, whether this job is meant to requeue itself."""
+        run = self._run
+        if run.control.stop_reason:
+            return self._will_requeue()
+        return run.settings.requeue and run.job is not None
 
     def _requeue(self) -> None:
         run = self._run

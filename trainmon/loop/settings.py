@@ -134,6 +134,10 @@ class Settings(BaseModel, frozen=True):
     flops_per_sample: Flops | None = None
     peak_flops: Flops | None = None
 
+    @property
+    def secret_urls(self) -> tuple[str, ...]:
+        return (*self.notify, self.push) if self.push else self.notify
+
 
 def read_settings(**arguments: object) -> Settings:
     """An argument that is None is not given. Raises TypeError or ValueError, naming the cause."""
