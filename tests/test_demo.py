@@ -7,6 +7,7 @@ import sys
 import httpx
 import pytest
 
+import trainmon
 from tests.demo_support import (
     DEMO,
     ENDLESS,
@@ -168,3 +169,12 @@ def test_a_few_rounds_of_chaos_lose_nothing():
         assert run["SIGTERM"]["steps_finished"] > 0
         assert run["SIGTERM"]["steps_lost"] == 0
         assert run["same_weights_as_without_trainmon"]
+
+
+def test_the_demo_can_diverge_and_roll_back(data):
+    arguments = [*DEMO, "--steps=40", "--diverge-at=20", "--workers=0", f"--data={data}"]
+    log = subprocess.run(arguments, capture_output=True, text=True, check=True).stderr
+    assert "has not been finite since step 20" in log
+    assert "to step 15, and going on with the next batch" in log
+    assert steps_in(latest("trainmon-demo")) == 40
+    assert all(map(math.isfinite, trainmon.history("demo")["loss"]))

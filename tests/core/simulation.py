@@ -13,7 +13,7 @@ from trainmon.core import actions, events
 from trainmon.core.agreement import Agreement, combine
 from trainmon.core.control import Control
 from trainmon.core.deadline import Deadline
-from trainmon.core.intents import URGENT
+from trainmon.core.intents import URGENT, of_kind
 from trainmon.core.intervals import parse_every
 from trainmon.core.position import Position
 from trainmon.core.requests import Requests
@@ -31,6 +31,7 @@ class Plan:
     every: tuple[str, str, str] = ("off", "off", "off")  # save, evaluate, log
     callbacks: frozenset[str] = frozenset({"save", "evaluate", "log"})
     time_limit: float | None = None
+    overflows: frozenset[int] = frozenset()  # the steps whose loss is not finite
 
 
 @dataclass
@@ -76,6 +77,7 @@ class Rank:
         self.write = self.proposal = self.error = None
         self.meetings = 0
         self.crossings, self.evaluated, self.attempted, self.saved = [], [], [], {}
+        self.triggers = []
         self.thread = self.train()
 
     def ring(self):
@@ -143,7 +145,7 @@ class Rank:
         for action in control.on(boundary, frozenset(intents), self.now):
             if not isinstance(action, actions.RunExtensions):
                 crossing.actions.append(type(action).__name__)
-            elif action.intents:
+            elif of_kind(action.intents, "log"):
                 crossing.actions.append("Log")
             yield from self.carry_out(action)
             yield
@@ -170,7 +172,9 @@ class Rank:
             case actions.Reschedule(requests):
                 changes = yield from self.meet("share", self.requests.parameters(requests))
                 control.record_schedule(requests, changes[0])
-            case actions.RunExtensions():
+            case actions.RunExtensions(intents):
+                if intents & {"judge", "judge:last"}:
+                    yield from self.judge()
                 control.record_extensions(frozenset(), self.now)
             case actions.Evaluate():
                 yield from self.evaluate(may_cut=not action.is_last_chance)
@@ -196,6 +200,14 @@ class Rank:
             self.job.results[self.meetings - 1] = [meeting[rank][1] for rank in self.job.ranks]
         return self.job.results[self.meetings - 1]
 
+    def judge(self):
+        """As the guard does, which meets the other ranks."""
+        step, overflows = self.position.step, self.job.plan.overflows
+        yield from self.meet("judge", None)
+        health = "sound" if step not in overflows else "unsure"
+        health = "broken" if {step - 1, step} <= overflows else health
+        self.control.record_verdict(health, is_resumable=health == "sound")
+
     def evaluate(self, *, may_cut):
         step = self.position.step
         self.control.begin_evaluation()
@@ -213,6 +225,7 @@ class Rank:
         control, position = self.control, self.position
         control.begin_save(self.now)
         self.attempted.append(position.step)
+        self.triggers.append((position.step, control.saves.under_way.trigger))
         extras = Extras(pass_is_over=position.pass_is_over, owed=control.owed())
         # An offer in the loop's hands is answered before the loop's own save, but after a callback.
         stored = position.place(), extras, self.evaluated + [position.step] * control.due.evaluate

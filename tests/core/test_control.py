@@ -171,6 +171,31 @@ def test_the_invariants_hold_whatever_happens(ranks, examples):
     )
 
 
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_run_that_is_not_finite_is_saved_only_on_request(ranks):
+    for seed in range(150):
+        rng = random.Random(seed)
+        overflows = frozenset({rng.randint(2, 4), *range(rng.randint(6, 14), rng.randint(15, 25))})
+        every = (rng.choice(["2 steps", "3s", "1 epoch"]), "4 steps", "off")
+        job = Job(Plan(ranks, 4, 5, every, overflows=overflows), rng)
+        for _ in range(rng.randrange(400)):
+            job.move()
+            if rng.random() < 0.01:
+                rng.choice(job.ranks).requests.submit("checkpoint")
+        if seed % 2:
+            job.ranks[-1].control.ask("stop:signal")
+            job.ranks[-1].ring()
+        job.finish()
+        first = job.ranks[0]
+        assert all(rank.triggers == first.triggers for rank in job.ranks)
+        assert all(why == "request" for step, why in first.triggers if step in overflows), seed
+        assert first.control.saves.step not in overflows
+        if first.position.step in overflows:
+            assert first.control.stop_reason in ("diverged", "completed")
+        else:
+            assert first.control.saves.step == first.position.step
+
+
 def disturb(job):
     job.ranks[-1].requests.submit("checkpoint")
     for _ in range(150):

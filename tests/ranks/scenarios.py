@@ -78,6 +78,29 @@ def signals(*steps):
     return result
 
 
+def nan_on_one_rank(folder, policy, who_has_a_loss):
+    """Rank 1's loss is NaN from the 33rd batch for as long as the model has that in its past."""
+    torch.manual_seed(0)
+    model, is_spoilt = torch.nn.Linear(1, 1), {"so": False}
+    replica = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    out = folder / f"{policy}-{who_has_a_loss}"
+    state = {"model": model, "optimizer": optimizer, "is_spoilt": is_spoilt}
+    settings = {"total_steps": 80, "save_every": "10 steps", "on_divergence": policy}
+    job = Job(save=None, state=state, checkpoints=out, **settings)
+    with job.rec as rec:
+        for batch in rec.batches(range(1, 200)):
+            loss = replica(torch.ones(1)).square().sum()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            is_spoilt["so"] |= batch == 33
+            scalars = {"loss": loss * float("nan") if RANK and is_spoilt["so"] else loss}
+            rec.step(**scalars if RANK or who_has_a_loss == "all" else {})
+    job.actions = [batch, model.bias.item()]
+    return job.result(latest=trainmon.Checkpoints(out).latest().name)
+
+
 def extension_on_one_rank():
     def extension(run, intents):
         if "probe" in intents:

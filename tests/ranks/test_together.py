@@ -13,6 +13,11 @@ UNEVEN = {"uneven:7:10:1": (14, 0), "uneven:10:7:1": (14, 1), "uneven:7:10:2": (
 EMPTY = ["uneven:0:10:1", "uneven:0:10:2"]
 TOKENS = {"tokens:100:100:same": 100, "tokens:100:60:distinct": 160}
 EXTENDED = [f"slurm_job_is_extended:folder:{when}" for when in ("before", "meanwhile")]
+NAN = [
+    f"nan_on_one_rank:folder:{policy}:{who_has_a_loss}"
+    for policy in ("warn", "stop", "rollback")
+    for who_has_a_loss in ("all", "last")
+]
 OTHERS = """
     straddling_clocks deadline http steps_turn_slow request_on_every_rank meetings:map
     meetings:stream save_fails_on_one_rank last_save_fails_on_one_rank background_save
@@ -27,7 +32,7 @@ OTHERS = """
 @pytest.fixture(scope="module")
 def played(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    scenarios = [*SIGNALS, *UNEVEN, *EMPTY, *TOKENS, *EXTENDED, *OTHERS.split()]
+    scenarios = [*SIGNALS, *UNEVEN, *EMPTY, *TOKENS, *EXTENDED, *NAN, *OTHERS.split()]
     with ranks(folder, *scenarios) as processes:
         assert [process.wait(280) for process in processes] == [0, 0], logs(folder)
     return folder
@@ -212,3 +217,19 @@ def test_a_straggler_is_found_under_ddp(played):
     assert first["ranks"]["slowest"]["rank"] == 1
     assert first["ranks"]["slowest"]["lag_seconds"] > 0.08
     assert len(first["ranks"]["each"]) == 2
+
+
+@pytest.mark.parametrize("scenario", NAN)
+def test_a_nan_on_one_rank_counts_for_all(played, scenario):
+    result = agreed(played, scenario)
+    status = result["status"]
+    if "rollback" in scenario:
+        assert (status["stop_reason"], result["latest"]) == ("completed", "step-00000080")
+        assert result["actions"][0] == 80 + status["redone_steps"] >= 87
+        assert not status["findings"]
+        return
+    assert status["stop_reason"] == ("diverged" if "stop" in scenario else "completed")
+    assert (result["latest"], status["last_good_checkpoint"]["step"]) == ("step-00000030", 30)
+    for each in results(played, scenario):
+        [finding] = each["status"]["findings"]
+        assert (finding["kind"], finding["since_step"]) == ("diverged", 33)

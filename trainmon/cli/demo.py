@@ -38,21 +38,29 @@ def demo(
     ] = None,
     name: Annotated[str | None, typer.Option(help="The run's name.", show_default=NAME)] = None,
     workers: Annotated[int, typer.Option(min=0, help="The loader's worker processes.")] = 2,
+    diverge_at: Annotated[
+        int | None,
+        typer.Option(min=2, help="Spoil the batch of this step, to watch the guard roll back."),
+    ] = None,
 ) -> None:
     """Train a small transformer on text. Run it again, and it resumes."""
     from trainmon.cli import demo_data, demo_training  # they import torch, which takes seconds
     from trainmon.runtime.checkpoints.claim import InUseError
 
+    # So that there is a checkpoint to go back to.
+    saves = f"{SAVE_EVERY}, {diverge_at * 3 // 4} steps" if diverge_at else SAVE_EVERY
     try:
         exit_code = demo_training.train(
             demo_data.read_text(data),
             output,
             workers,
+            diverge_at,
             name=_choose(name, "TRAINMON_NAME", NAME),
             total_steps=_choose(steps, "TRAINMON_TOTAL_STEPS", STEPS),
-            save_every=_choose(save_every, "TRAINMON_SAVE_EVERY", SAVE_EVERY),
+            save_every=_choose(save_every, "TRAINMON_SAVE_EVERY", saves),
             eval_every=_choose(eval_every, "TRAINMON_EVAL_EVERY", EVAL_EVERY),
             time_limit=time_limit,
+            on_divergence=_choose(None, "TRAINMON_ON_DIVERGENCE", "rollback" if diverge_at else ""),
         )
     except (InUseError, OSError, ValueError) as error:
         raise CommandError(str(error)) from error

@@ -1,7 +1,8 @@
 """The demo's training loop: an example of how to use trainmon, on one process or many."""
 
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from trainmon.cli.demo_model import ByteTransformer
 PEAK_LEARNING_RATE, WARMUP_STEPS = 5e-3, 100
 
 
-def train(text: bytes, output: Path, workers: int, **settings: Any) -> int:
+def train(text: bytes, output: Path, workers: int, diverge_at: int | None, **settings: Any) -> int:
     """Trains on from the latest checkpoint in `output`, and returns the exit code."""
     with distributed() as (device, rank, world_size):
         training, held_out = loaders(text, workers, rank, world_size)
@@ -28,6 +29,8 @@ def train(text: bytes, output: Path, workers: int, **settings: Any) -> int:
         optimizer = torch.optim.AdamW(model.parameters(), PEAK_LEARNING_RATE)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up_then_decay)
         replica = DistributedDataParallel(model) if world_size > 1 else model
+        if diverge_at:
+            spoil_one_batch(model, lambda: scheduler.last_epoch + 1 == diverge_at)
 
         @torch.no_grad()
         def evaluate(step: int) -> dict[str, torch.Tensor]:
@@ -70,6 +73,18 @@ def warm_up_then_decay(steps_done: int) -> float:
     """It needs no end, so a finished run can be taken further."""
     warmth = (steps_done + 1) / WARMUP_STEPS
     return float(min(warmth, warmth**-0.5))
+
+
+def spoil_one_batch(model: torch.nn.Module, is_time: Callable[[], bool]) -> None:
+    """Its gradients turn every weight into NaN."""
+
+    def spoil(module: object, inputs: object, loss: torch.Tensor) -> torch.Tensor:
+        if not (is_time() and loss.requires_grad):
+            return loss
+        hook.remove()
+        return loss * math.nan
+
+    hook = model.register_forward_hook(spoil)
 
 
 @contextmanager

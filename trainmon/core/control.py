@@ -369,7 +369,7 @@ class Control:
             else:
                 self._take(of_kind(self._due, "save"))
                 self._requests.finish(self._take_requests("save"), error="stopped without saving")
-            if self._may_save:  # it is the divergence that leaves nothing to save
+            if self._has_diverged:
                 self._requests.finish(self._start("stop:requested"))
         self._requests.finish(self._start("stop:unsaved"))
 
@@ -667,8 +667,12 @@ class Control:
 
     @property
     def _ends_with_save(self) -> bool:
-        is_worth_it = self._health != "broken" and "stop:diverged" not in self._stops
-        return bool(self._stops - {"stop:unsaved"}) and self._may_save and is_worth_it
+        return bool(self._stops - {"stop:unsaved"}) and self._may_save and not self._has_diverged
+
+    @property
+    def _has_diverged(self) -> bool:
+        """Then a stop has nothing worth saving."""
+        return self._health == "broken" or "stop:diverged" in self._stops
 
     def _take(self, intents: Intents) -> Intents:
         taken = self._due & intents

@@ -110,6 +110,6 @@ class Rule:
             if excursion.height > baseline.limit:
                 baseline.learn_stay(excursion.length, excursion.height)
             self.excursion = None
-        elif height > baseline.limit and self.age >= WARM_UP and not excursion.is_blow_up:
+        elif is_high and height > baseline.limit and not excursion.is_blow_up:
             patience = max(PATIENCE, TIMES_AS_LONG * baseline.longest_stay_near(height))
-            excursion.is_blow_up = excursion.length >= patience
+            excursion.is_blow_up = excursion.length >= patience and self.age >= WARM_UP

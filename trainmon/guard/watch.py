@@ -32,7 +32,7 @@ class Memory:
 
 
 class Watch:
-    """An extension that asks for a judgement when it has news. Its caller holds the run's lock."""
+    """An extension that asks for a judgement when it has news. The run's lock guards it."""
 
     name = "guard"
 
@@ -47,12 +47,16 @@ class Watch:
         self._lock = run.lock
         self.memory = Memory()
         self.leads = True  # ranks' losses differ, so only one of them looks for a blow-up
+        self._is_resumed_diverged = False
         self._told = Signs()  # at the last judgement
         self._heard = Signs()  # what that added
 
     def __call__(self, run: Run, intents: Intents) -> Intents | None:
         with self._lock:
             run.fold()
+            was_diverged, self._is_resumed_diverged = self._is_resumed_diverged, False
+            if was_diverged and self.signs.has_diverged:
+                self._post([events.Warned(f"resuming a run that has diverged. {self._message()}")])
             return {"judge"} if self.has_news and not run.control.stop_reason else None
 
     def see(self, name: str, steps: Sequence[int], values: list[float]) -> None:
@@ -90,8 +94,10 @@ class Watch:
 
     def hear(self, agreed: Signs) -> None:
         self._told, self._heard = self.seen, Signs() if agreed == self.own else agreed
-        self.memory.spared = self.spared_checkpoint
         self._post(self._report())
+
+    def begin_save(self) -> None:
+        self.memory.spared = self.spared_checkpoint
 
     @property
     def spared_checkpoint(self) -> Checkpoint | None:
@@ -126,8 +132,7 @@ class Watch:
         memory = _read(state)
         with self._lock:
             self.memory = memory if self._may_be(memory.scalar or "") else Memory()
-            if self._report():  # the process before has announced it
-                self._post([events.Warned(f"resuming a run that has diverged: {self._message()}")])
+            self._is_resumed_diverged = bool(self._report())  # and was announced back then
 
     def _may_be(self, name: str) -> bool:
         if self._wanted is None:

@@ -112,6 +112,8 @@ class Saver:
         self._write = write = _Write(run.position.step, run.clock())
         with run.controlling() as control:
             control.begin_save(write.began)
+            if run.watcher:
+                run.watcher.begin_save()
         try:
             with run.pausing("save") as pause:
                 self._share_figures()
