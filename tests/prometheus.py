@@ -34,7 +34,7 @@ class Prometheus:
 
 
 @contextmanager
-def running_prometheus(config):
+def running_prometheus(config, *flags):
     address = f"127.0.0.1:{free_port()}"
     with tempfile.TemporaryDirectory(prefix="prometheus-") as folder:
         log = Path(folder, "log")
@@ -43,6 +43,7 @@ def running_prometheus(config):
             f"--config.file={config}",
             f"--storage.tsdb.path={folder}/data",
             f"--web.listen-address={address}",
+            *flags,
         ]
         with log.open("w") as stderr, subprocess.Popen(command, stderr=stderr) as process:
 
