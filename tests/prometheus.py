@@ -14,7 +14,7 @@ from tests.support import ROOT, eventually, free_port, program
 
 class Prometheus:
     def __init__(self, url):
-        self.url = url
+        self.url, self.write_url = url, f"{url}/api/v1/write"
         self.client = httpx.Client(base_url=f"{url}/api/v1/", timeout=30)
 
     def api(self, route, **parameters):
