@@ -63,7 +63,7 @@ def train(recorder, out):
 
 
 def finish_writing(rec):
-    """Or a save that is still under way would put off the next, by a number of steps that varies."""
+    """Or a save under way would put off the next, by a number of steps that varies."""
     rec._dispatcher.saver.finish()
 
 
