@@ -44,6 +44,7 @@ groups:
       # while a killed run leaves one that is down. Kubernetes drops the target either way, so
       # there the last phase alone decides, and the PodMonitor scrapes too often to miss it.
       # A stop reason would not do: it comes before the last save, which a kill may cut short.
+      # The ui and push set the label `pod` too, as they have no target that goes down.
       - alert: TrainmonRunVanished
         expr: |
           count by (run) (

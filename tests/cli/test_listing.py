@@ -12,6 +12,7 @@ import pytest
 
 from tests.runs import a_status
 from trainmon.runtime.checkpoints import Checkpoints
+from trainmon.runtime.checkpoints.advice import Advice, advising
 from trainmon.runtime.directory.rundir import RunFolder
 
 MARKER = ".trainmon-checkpoint.json"
@@ -56,6 +57,15 @@ def test_the_json_is_strict_and_has_every_score(trainmon, out):
     assert marks == [(10, False, True), (20, False, False), (30, True, False)]
     assert rows[2]["scalars"] == {"loss": "NaN"} | dict.fromkeys("abcde", 1)
     assert rows[0]["size_bytes"] == 2_000_000 + Path(rows[0]["path"], MARKER).stat().st_size
+
+
+def test_it_shows_what_the_guard_has_kept_and_set_aside(trainmon):
+    checkpoints = Checkpoints("diverged", keep=1)
+    for step, advice in enumerate([Advice(), Advice(15), Advice(15, is_resumable=False)], 1):
+        with advising(lambda folder, advice=advice: advice):
+            checkpoints.save(10 * step, write)
+    rows = trainmon("checkpoints", "diverged").out.splitlines()[1:4]
+    assert [row.partition("MB")[2].strip() for row in rows] == ["last good", "latest", "set aside"]
 
 
 def test_a_scalars_name_stays_text(trainmon):

@@ -20,6 +20,7 @@ class Row:
     entry: Entry
     size_bytes: int
     is_latest: bool
+    is_last_good: bool  # only where the latest may have diverged
     best_by: Goal | None  # on the best one only
 
     def to_json(self) -> dict[str, Any]:
@@ -30,6 +31,8 @@ class Row:
             "size_bytes": self.size_bytes,
             "scalars": as_json(self.entry.scalars),
             "is_latest": self.is_latest,
+            "is_last_good": self.is_last_good,
+            "is_aside": self.entry.is_aside,
             "is_best": self.best_by is not None,
         }
 
@@ -60,8 +63,15 @@ def read_rows(folder: Path) -> list[Row]:
         raise CommandError(str(error)) from None
     latest, goal = retention.latest_of(entries), retention.recorded_goal(entries)
     best = retention.best_of(entries, goal) if goal else None
+    good = retention.good_of(entries)
     return [
-        Row(entry, _size_bytes(entry.path), entry is latest, goal if entry is best else None)
+        Row(
+            entry,
+            _size_bytes(entry.path),
+            is_latest=entry is latest,
+            is_last_good=entry is good and good is not latest,
+            best_by=goal if entry is best else None,
+        )
         for entry in reversed(entries)
     ]
 

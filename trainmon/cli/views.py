@@ -64,12 +64,17 @@ def checkpoint_table(rows: "list[Row]") -> Table:
         table.add_column(heading, justify="right" if is_number else "left", overflow="fold")
     first = next((row.best_by.name for row in rows if row.best_by), None)
     for row in rows:
-        marks = "latest" if row.is_latest else None, "best" if row.best_by else None
+        marks = {
+            "latest": row.is_latest,
+            "last good": row.is_last_good,
+            "best": row.best_by,
+            "set aside": row.entry.is_aside and not row.best_by,
+        }
         table.add_row(
             _plain(str(row.entry.step)),
             _plain(times.local_time(row.entry.timestamp_seconds)),
             _plain(decimal(row.size_bytes)),
-            _plain(text.join(*marks), "green"),
+            _plain(text.join(*filter(marks.get, marks)), "green"),
             _plain(_scores(row.entry.scalars, first)),
         )
     return table
