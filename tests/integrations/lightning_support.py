@@ -52,7 +52,7 @@ class Scripted:
         job = self.job
         assert self.training
         job.in_step(self.global_step + 1)
-        loss = self.layer(batch).square().mean()
+        loss = job.shown(self.layer(batch).square().mean(), self.global_step + 1)
         job.losses.append(loss.item())
         self.log("train/size", float(index))
         return loss
@@ -112,6 +112,21 @@ class Averaging(Scripted):
     def on_validation_end(self):
         self.layer.weight.data.neg_()
         super().on_validation_end()
+
+
+class Manual(Scripted):
+    """Returns no loss, and only logs one."""
+
+    def __init__(self, job):
+        super().__init__(job)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        loss, optimizer = super().training_step(batch, index), self.optimizers()
+        optimizer.zero_grad()
+        self.manual_backward(loss)
+        optimizer.step()
+        self.log("critic", loss)
 
 
 class Picklable(lightning.pytorch.LightningModule):
@@ -200,6 +215,14 @@ class Job(ScriptedJob):
     def resume_from_own(self, step):
         [path] = self.folder.glob(f"epoch=*-step={step}.ckpt")
         self.resuming = {"ckpt_path": path}
+
+    def after_update(self, step, work):
+        class Hook(lightning.pytorch.Callback):
+            def on_train_batch_end(self, trainer, *_):
+                if trainer.global_step == step:
+                    work()
+
+        self.trainer.callbacks.insert(0, Hook())
 
     def remove_evaluation(self):
         self.trainer.limit_val_batches, self.model.validation_step = 1.0, None

@@ -19,7 +19,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from tests.integrations import lightning_support as pl
 from tests.integrations import trainer_support as hf
-from tests.integrations.support import terminate, terminate_with_workers, warnings
+from tests.integrations.support import curve, terminate, terminate_with_workers, warnings
 from tests.support import FakeClock
 
 RANK = int(os.environ["RANK"])
@@ -125,11 +125,42 @@ def own_validation_timer(make_job, folder):
     )
 
 
+def nan_on_rank_1(make_job, folder):
+    job = make_job(folder, {}, own_saves=2, keep=1, max_steps=12)
+    job.curve = curve(nan=range(5, 13) if RANK == 1 else ())
+    return job
+
+
+def lone_overflow_on_rank_1(make_job, folder):
+    job = make_job(folder, {}, own_saves=4, max_steps=7)
+    job.curve = curve(nan=[4] if RANK == 1 else ())
+    return job
+
+
+def blow_up(make_job, folder, steps=160, **settings):
+    job = make_job(folder, settings, own_saves=10, keep=1, max_steps=steps)
+    job.curve = curve(high=range(135, LONG))
+    return job
+
+
+def blow_up_across_a_resume(make_job, folder):
+    first = blow_up(make_job, folder)
+    first.at[141] = terminate
+    first.train()
+    dist.barrier()
+    job = blow_up(make_job, folder, LONG, on_divergence="stop")
+    job.resuming = {job.RESUME: job.latest()}
+    return job
+
+
 def play(scenario, make_job, folder):
     job = scenario(make_job, folder / scenario.__name__)
     status = job.train()
     dist.barrier()
+    good, latest = status.last_good_checkpoint, job.latest()
+    dist.barrier()
     return {
+        "good": good and [good.step, good.path and Path(good.path).exists(), good.path == latest],
         "step": status.step,
         "stop_reason": status.stop_reason,
         "first_step": job.trained[0],
@@ -168,6 +199,9 @@ def main(folder):
         counts,
         stream_that_runs_out,
         save_that_fails_on_rank_0,
+        nan_on_rank_1,
+        lone_overflow_on_rank_1,
+        blow_up_across_a_resume,
     ]
     of_lightning = [own_validation_timer, uneven_streams_that_overstate_their_length]
     results = {

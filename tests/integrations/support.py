@@ -1,6 +1,7 @@
 """What the tests of both frameworks share."""
 
 import itertools
+import math
 import multiprocessing
 import os
 import shutil
@@ -74,6 +75,11 @@ def warnings(status):
     return [event.text for event in status.events if event.kind == "warning"]
 
 
+def curve(*, nan=(), high=()):
+    """A steady loss, but for those steps."""
+    return lambda step: math.nan if step in nan else 50.0 if step in high else 1 + step % 3 / 100
+
+
 class ScriptedJob:
     """Notes at which steps a framework acts, and calls `at[step]` in the middle of that step."""
 
@@ -85,6 +91,7 @@ class ScriptedJob:
         self.trained, self.saves, self.evaluations, self.evaluation_batches = [], [], [], 0
         self.epoch_ends, self.scores, self.draws, self.modes = [], [], [], []
         self.resuming = {}
+        self.curve = None  # gives a step's loss, in place of the model's
 
     @property
     def recorder(self):
@@ -110,6 +117,14 @@ class ScriptedJob:
         self.trained.append(step)
         self.draws.append(torch.rand(1).item())
         self.at.pop(step, lambda: None)()
+
+    def shown(self, loss, step):
+        """The gradients stay those of the real loss, as where a scaler skips an overflow."""
+        return loss - loss.detach() + self.curve(step) if self.curve else loss
+
+    def ruin_weights(self):
+        for parameter in self.model.parameters():
+            parameter.data.fill_(math.nan)
 
     def in_evaluation_batch(self):
         self.spend(10)

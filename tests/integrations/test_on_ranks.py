@@ -147,3 +147,18 @@ def test_lightning_ends_each_pass_where_the_shortest_stream_does(ranks):
     result = agreed(ranks, "lightning", "uneven_streams_that_overstate_their_length")
     assert (result["stop_reason"], result["checkpoints"]) == ("completed", [10])
     assert "the data ended first on rank 1, after 5 batches" in result["warnings"][0]
+
+
+def test_a_nan_on_one_rank_holds_the_saves_of_both(ranks, framework):
+    result = agreed(ranks, framework, "nan_on_rank_1")
+    assert (result["saves"], result["good"]) == ([2, 4], [4, True, True])
+
+
+def test_both_make_up_for_the_save_that_an_overflow_on_one_has_held(ranks, framework):
+    assert agreed(ranks, framework, "lone_overflow_on_rank_1")["saves"] == [5, 7]
+
+
+def test_both_stop_at_a_blow_up_from_before_a_resume_and_find_the_good_checkpoint(ranks, framework):
+    result = agreed(ranks, framework, "blow_up_across_a_resume")
+    assert result["first_step"] > 140
+    assert (result["stop_reason"], result["good"]) == ("diverged", [130, True, True])

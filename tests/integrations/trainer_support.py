@@ -82,6 +82,7 @@ class Job(ScriptedJob):
             "use_cpu": True,
         }
         self.model = Model(config)
+        self.model.register_forward_hook(self._show_loss)
         self.trainer = Trainer(
             self.model,
             TrainingArguments(str(folder), **{**defaults, **args}),
@@ -90,6 +91,10 @@ class Job(ScriptedJob):
             compute_metrics=metrics,
             callbacks=[*filter(None, [self.callback]), self.script],
         )
+
+    def _show_loss(self, model, inputs, output):
+        if model.training:
+            output["loss"] = self.shown(output["loss"], self.global_step + 1)
 
     def train(self, **kwargs):
         self.trainer.train(**self.resuming, **kwargs)
@@ -115,6 +120,9 @@ class Job(ScriptedJob):
     def resume_from_own(self, step):
         self.trainer.args.restore_callback_states_from_checkpoint = True
         self.resume_from(step)
+
+    def after_update(self, step, work):
+        self.script.on_step_end = lambda *_, **__: work() if self.global_step == step else None
 
     def remove_evaluation(self):
         self.trainer.eval_dataset = None

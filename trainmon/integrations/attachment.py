@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Generic, Protocol, TypeVar
 
+from trainmon.integrations.safeguard import Safeguard
 from trainmon.loop.framework import FrameworkSession
 from trainmon.loop.settings import check_callbacks, read_settings
 from trainmon.recorder import Recorder
@@ -28,6 +29,10 @@ D = TypeVar("D", bound=Driver)
 class _FrameworkRecorder(Recorder):
     _loop_type = FrameworkSession
     _loop: FrameworkSession
+
+    @cached_property
+    def _safeguard(self) -> Safeguard:
+        return Safeguard(self._run, self._loop, self._guard)
 
 
 class _Hook(partial[Any]):
@@ -55,6 +60,12 @@ class Attachment(Generic[D]):
             raise TypeError(f"TrainmonCallback takes no {name!r}: the framework does that itself")
         check_callbacks(log=settings.get("log"))
         checked = read_settings(**{k: v for k, v in settings.items() if k not in _FUNCTIONS})
+        if checked.on_divergence == "rollback":
+            raise ValueError(
+                "on_divergence: TrainmonCallback can't roll back, as the framework loads a "
+                "checkpoint only when training begins. Use 'stop', and go on from the good "
+                f"checkpoint with {resume_line}"
+            )
         self._framework, self._resume_line = framework, resume_line
         self.name = checked.name or process.script_name()
         # The framework has a progress bar of its own.
@@ -80,6 +91,10 @@ class Attachment(Generic[D]):
     @property
     def session(self) -> FrameworkSession:
         return self.recorder._loop
+
+    @property
+    def safeguard(self) -> Safeguard:
+        return self.recorder._safeguard
 
     def attach(self, make_driver: Callable[[], D]) -> None:
         self.detach(RuntimeError("training began again"))

@@ -96,6 +96,6 @@ class TrainmonCallback(Callback):
         self._attachment.detach()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if self._attachment.driver:  # Lightning alone knows where in a batch this has left it
-            self._state_after_fit = self.recorder.state_dict()
+        if driver := self._attachment.driver:
+            self._state_after_fit = driver.abandon()
         self._attachment.detach(exception)

@@ -16,6 +16,7 @@ import torch
 from trainmon.core.intervals import Every
 from trainmon.integrations.attachment import Attachment, Method
 from trainmon.integrations.lightning_checkpoints import CheckpointWriter
+from trainmon.integrations.lightning_holding import HeldSaver
 from trainmon.integrations.lightning_latest import Choice, follow
 from trainmon.integrations.lightning_metrics import Metrics, scalars_among
 from trainmon.integrations.lightning_unwinding import undone_if_unfinished
@@ -34,6 +35,8 @@ class FitDriver:
     ) -> None:
         self._attachment, self._session, self._trainer = attachment, attachment.session, trainer
         self._recorder, self._callback = attachment.recorder, callback
+        self._safeguard = attachment.safeguard
+        self._savers: list[HeldSaver] = []
         self._writer = CheckpointWriter(attachment, trainer, keep)
         self._fit = trainer.fit_loop
         self._epoch = attachment.need(self._fit, "epoch_loop")
@@ -88,6 +91,11 @@ class FitDriver:
         trainer.callback_metrics.update(self.stored.get("metrics", {}))
         session.recall(self._metrics.news(self.stored.get("metrics", {})))
         self._writer.begin()
+        self._savers = [
+            HeldSaver(self._attachment, saver, self._allows_save)
+            for saver in trainer.checkpoint_callbacks
+            if hasattr(saver, "save_top_k")
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         """Lightning stores no metrics, which schedulers and callbacks read at the epoch's end."""
@@ -99,7 +107,12 @@ class FitDriver:
         # A callback that is listed before trainmon's may save a step that is not counted yet.
         unfinished = self._unfinished if self._session.step == self._trainer.global_step else None
         ours = {"unfinished": unfinished, "metrics": metrics, **self._writer.stamp}
-        return self._recorder.state_dict() | ours
+        return self._run_state() | ours
+
+    def abandon(self) -> dict[str, Any]:
+        """The state after an exception. Lightning alone knows where in a batch that has left it."""
+        self._writer.expect_saves_on_exception()
+        return self._run_state()
 
     def save(self) -> None:
         self._writer.save()
@@ -146,6 +159,16 @@ class FitDriver:
             return plain(*args, **kwargs) if is_tuning else wrapper(plain, *args, **kwargs)
 
         self._attachment.wrap(owner, name, unless_tuning)
+
+    def _run_state(self) -> dict[str, Any]:
+        state = self._recorder.state_dict()
+        return state if self._safeguard.is_resumable else state | {"is_resumable": False}
+
+    def _allows_save(self) -> bool:
+        """The watched scalar may be a logged one, but a micro-batch's belongs to no step yet."""
+        if self._session.is_between_steps or self._session.is_evaluating:
+            self._record_logged()
+        return self._safeguard.allows_save()
 
     def _count_step(self) -> None:
         trainer, loss = self._trainer, None
@@ -240,6 +263,8 @@ class FitDriver:
         self._session.end_fetch(0)  # no hook has seen a batch that was None
         if self._session.step > step:  # only now has every hook logged for it
             self._record_logged()
+            for saver in self._savers:
+                saver.catch_up(self._trainer, step)
 
     def _end_batch(self, plain: Method, fetcher: Any) -> None:
         """Lightning validates, if that is due, and then steps its plateau schedulers."""
@@ -303,6 +328,7 @@ class FitDriver:
             self._attachment.replace(self._trainer, "callbacks", savers_first)
         plain()
         self._record_logged()
+        self._writer.finish()
 
     def _correct_progress(self, *, is_mid_epoch: bool) -> None:
         """From the counts that it stores, Lightning would skip an epoch's end or run it twice."""

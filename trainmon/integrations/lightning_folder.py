@@ -1,5 +1,6 @@
 """Lightning's folder of checkpoints, which may be a URL: what is in it, and how files get there."""
 
+import os
 import posixpath
 import shutil
 from collections.abc import Iterator
@@ -68,6 +69,18 @@ def write_whole(plain: Method, checkpoint: Any, path: Any, *args: Any, **kwargs:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def duplicate(source: str, target: str, *, may_link: bool) -> None:
+    """A hard link takes no time and no room, but would follow a file that is changed in place."""
+    if may_link:
+        with suppress(OSError):
+            os.link(source, target)
+            return
+    files, where = fsspec.url_to_fs(target)
+    if files.exists(where):  # what a kill has left, which may be a link to the source
+        files.rm(where, recursive=True)
+    files.copy(source, where, recursive=files.isdir(source))
 
 
 def remove_drafts(folder: str) -> None:

@@ -33,6 +33,7 @@ class Origin(BaseModel):
 
     run_id: str | None = None
     save_number: int = 0
+    is_resumable: bool = True  # false for a requested save of a run that had diverged
     timestamp_seconds: float = Field(
         default=0, validation_alias=AliasPath("history", "timestamp_seconds")
     )
@@ -66,6 +67,7 @@ class Claim(_Versioned):
     timestamp_seconds: float
     save_number: int  # above that of every earlier save
     # The checkpoint that the run went on from. It may predate trainmon, or follow a rollback.
+    # Once the run has stopped as diverged, it is the good checkpoint.
     resumed_name: str | None
     resumed_step: int
 
@@ -91,7 +93,11 @@ def of_run(found: Iterable[Found], claim: Claim | None) -> list[Found]:
         found = [_as_claimed(each, claim) for each in found]
     ordered = sorted(found, key=lambda each: each.order)
     run_id = claim.run_id if claim else ordered and ordered[-1].origin.run_id
-    return [each for each in ordered if each.origin.run_id == run_id]
+    return [each for each in ordered if each.origin.run_id == run_id and each.origin.is_resumable]
+
+
+def newest_at(own: Sequence[Found], step: int) -> Found | None:
+    return next((each for each in reversed(own) if each.step == step), None)
 
 
 def _as_claimed(found: Found, claim: Claim) -> Found:
@@ -122,7 +128,7 @@ class Claimant:
     ) -> None:
         self._folder, self._warn = folder, attachment.session.warn
         self._save_number = max((each.origin.save_number for each in found), default=0) + 1
-        here = next((each for each in found if resumed and _is_same(each.path, resumed)), None)
+        here = next((each for each in found if resumed and is_same(each.path, resumed)), None)
         self.claim = Claim(
             format=_FORMAT,
             run_id=attachment.session.run_id,
@@ -140,6 +146,13 @@ class Claimant:
         self._save_number += 1
         return {"save_number": self._save_number}
 
+    def fall_back_to(self, good: Found) -> None:
+        """Makes an earlier checkpoint the one that a resume picks."""
+        self._save_number += 1
+        place = {"resumed_name": good.name, "resumed_step": good.step}
+        self.claim = self.claim.model_copy(update={"save_number": self._save_number, **place})
+        self._is_written = self._write()
+
     def _write(self) -> bool:
         files, where = fsspec.url_to_fs(self._folder)
         draft = posixpath.join(where, f"{_CLAIM}.{secrets.token_hex(4)}")
@@ -155,5 +168,5 @@ class Claimant:
         return True
 
 
-def _is_same(path: str, other: str) -> bool:
+def is_same(path: str, other: str) -> bool:
     return os.path.realpath(path) == os.path.realpath(other)

@@ -6,7 +6,7 @@ the Trainer. So this one finds it on the call stack, and has a driver wrap some 
 
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -86,6 +86,7 @@ class _Driver:
 
     def __init__(self, attachment: "Attachment[_Driver]", loop: dict[str, Any]) -> None:
         self._attachment, self._session = attachment, attachment.session
+        self._safeguard = attachment.safeguard
         self._trainer = trainer = loop["self"]
         self._checkpoint: str | None = loop.get("resume_from_checkpoint")
         self._tokens_seen: int = trainer.state.num_input_tokens_seen
@@ -95,7 +96,8 @@ class _Driver:
         self._samples: int | None = None
         self._scores: dict[str, float] = {}
         self._early_logs: dict[str, float] = {}  # of a step that is yet to be counted
-        self._save_is_owed = False
+        self._save_is_owed = False  # it stays so while the guard holds the save
+        self._unranked: Callable[[], bool] | None = None  # ranks the score that was held
         # The Trainer's call that logs, evaluates and saves. A resume may need it before any step.
         act = attachment.need(trainer, "_maybe_log_save_evaluate")
         given = {name: loop.get(name) for name in ("model", "trial", "ignore_keys_for_eval")}
@@ -129,6 +131,7 @@ class _Driver:
         wrap(trainer, "_run_epoch", self._run_epoch)
         wrap(trainer, "_maybe_log_save_evaluate", self._between_steps)
         wrap(trainer, "_evaluate", self._time_evaluation)
+        wrap(trainer, "_determine_best_metric", self._rank)
         wrap(trainer, "_save_checkpoint", self._time_save)
         wrap(trainer, "_finalize_training", self._finalize)
         # With these, an exception ends the run in whichever part of train() it is raised.
@@ -174,7 +177,7 @@ class _Driver:
             return
         self._attachment.need(self._trainer, "_load_rng_state")(self._checkpoint)
         self._session.catch_up()
-        self._do(save=self._save_is_owed)
+        self._do(save=self._may_save())
         if self._trainer.control.should_training_stop:  # early stopping
             self._session.complete()
         after_the_evaluation = random_state_kept()
@@ -225,17 +228,19 @@ class _Driver:
         control.should_log = control.should_evaluate = control.should_save = False
         if session.is_over:  # the Trainer ends the epoch that a stop has cut short
             return
-        self._save_is_owed = save
+        self._save_is_owed |= save
         self._do(log=log)
         if trainer.state.global_step > session.step:
             self._count_step(kwargs.get("learning_rate"))
+            self._rank_held_score()
             self._end_step(evaluate=evaluate)
         else:
             session.end_pass(broke_off=self._breaks_off)
             if evaluate:
                 session.expect_evaluation()
             session.end_epoch("epoch_end", last=trainer.control.should_training_stop)
-        self._do(log=session.log_is_due, save=self._save_is_owed)
+        self._do(log=session.log_is_due)
+        self._do(save=self._may_save())
         trainer.control.should_training_stop |= session.is_over
 
     def _end_step(self, *, evaluate: bool) -> None:
@@ -291,6 +296,22 @@ class _Driver:
         # This is eval_on_start. It picks no best model, so it can't stand in for one that is owed.
         return None if self._session.owes_evaluation else self._guard(evaluate)
 
+    def _may_save(self) -> bool:
+        return self._save_is_owed and self._safeguard.allows_save()
+
+    def _rank(self, plain: Method, *args: Any, **kwargs: Any) -> Any:
+        """A score whose save is held can't be the best, since the best model has to load."""
+        if self._trainer.args.metric_for_best_model is None or self._safeguard.allows_save():
+            return plain(*args, **kwargs)
+        self._unranked = partial(plain, *args, **kwargs)
+        return False
+
+    def _rank_held_score(self) -> None:
+        """After a lone overflow, the next step's weights stand in for those that were scored."""
+        rank, self._unranked = self._unranked, None
+        if rank and self._safeguard.allows_save() and rank():
+            self._save_is_owed |= self._trainer.args.save_strategy != "no"
+
     def _time_save(self, plain: Method, *args: Any, **kwargs: Any) -> None:
         self._writer.time_save(plain, *args, **kwargs)
         self._save_is_owed = False
@@ -300,7 +321,9 @@ class _Driver:
             if not self._session.is_over:  # it resumed after its last epoch
                 self._catch_up()
                 self._session.complete()
-            if self._session.is_unfinished and self._trainer.args.save_total_limit == 1:
+            self._writer.finish()
+            needs_more = self._session.is_unfinished or self._safeguard.spared
+            if needs_more and self._trainer.args.save_total_limit == 1:
                 # At 1, the Trainer would now delete all but the best checkpoint.
                 self._attachment.replace(self._trainer.args, "save_total_limit", 2)
             output = plain(*args, **kwargs)

@@ -81,16 +81,19 @@ class OutputFolder:
         for aside in list(self.path.glob(f"{_ASIDE}{PREFIX_CHECKPOINT_DIR}-*")):
             self.settle(aside.with_name(aside.name.removeprefix(_ASIDE)))
 
-    def rotate(self, limit: int, claim: Claim, spare: Set[str]) -> None:
-        """The incomplete go first, then other runs' checkpoints, then this run's oldest."""
+    def rotate(self, limit: int, claim: Claim, spare: Set[str], good: Path | None) -> None:
+        """The incomplete go first, then other runs' checkpoints, then this run's oldest.
+
+        Others go in place of those to `spare`, but not of the `good` one, which may be one extra.
+        """
         found, incomplete = self.scan()
         own = [Path(each.path) for each in of_run(found, claim)]
         others = [Path(each.path) for each in sorted(found, key=lambda each: each.order)]
         paths = [*incomplete, *(path for path in others if path not in own), *own]
-        for path in [path for path in paths if path.name not in spare][
-            : max(0, len(paths) - limit)
-        ]:
-            _delete(path)
+        excess = max(0, len(paths) - limit)
+        for path in [path for path in paths if path.name not in spare][:excess]:
+            if path != good:
+                _delete(path)
 
     def _read(self, checkpoint: Path) -> Found | None:
         try:

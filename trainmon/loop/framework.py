@@ -22,6 +22,7 @@ from trainmon.loop.dispatcher import Dispatcher
 from trainmon.loop.evaluator import CutShort
 from trainmon.loop.plain import PlainLoop
 from trainmon.loop.run import Run
+from trainmon.loop.saver import Saving
 from trainmon.runtime.isolation import random_state_kept
 
 T = TypeVar("T")
@@ -205,6 +206,16 @@ class FrameworkSession(PlainLoop):
 
     # Every rank calls these at the same point, and waits there for the others.
 
+    def judge(self) -> None:
+        """For a save that the framework is about to begin."""
+        self._dispatcher.saver.finish()  # one in the background may be the good checkpoint
+        self._dispatcher.judge()
+
+    def own_save(self) -> AbstractContextManager[Saving]:
+        if not self._dispatcher.saver.is_writing:
+            self.judge()
+        return self._dispatcher.saver.saving()
+
     def share(self, data: T) -> T:
         """Rank 0's JSON-able data."""
         return self._run.peers.share(data)
@@ -251,6 +262,10 @@ class FrameworkSession(PlainLoop):
     @property
     def step(self) -> int:
         return self._run.position.step
+
+    @property
+    def is_between_steps(self) -> bool:
+        return self._run.position.is_between_steps
 
     @property
     def owes_evaluation(self) -> bool:
