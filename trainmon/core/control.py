@@ -590,6 +590,9 @@ class Control:
         self._requests.finish(save.requests, error=cause)
         self._events.append(events.SaveFailed(save.contents.step, cause, retry, traceback))
 
+    def record_moved(self, step: int, path: str) -> None:
+        self.saves.locate(step, path)
+
     def measure_save(self, seconds: float, blocked_seconds: float) -> None:
         self.saves.measure(seconds, blocked_seconds)
         self._schedule.tune_saves(self.saves.blocked_seconds or 0.0)

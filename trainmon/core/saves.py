@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from trainmon.core.events import cause_of
@@ -74,6 +74,10 @@ class Saves:
     def go_on_from(self, checkpoint: Checkpoint, contents: Contents, step_seconds: float) -> None:
         self.last = self.resumable = checkpoint
         self.contents, self.saved_step_seconds = contents, step_seconds
+
+    def locate(self, step: int, path: str) -> None:
+        if self.resumable and self.resumable.step == step:
+            self.resumable = replace(self.resumable, path=path)
 
     def begin(self, save: SaveAttempt) -> None:
         assert self.under_way is None

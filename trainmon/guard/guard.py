@@ -1,10 +1,9 @@
 """Has the ranks judge the run together, and does what `on_divergence` says."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
 
 from trainmon.core.events import RolledBack, cause_of
 from trainmon.core.intents import Intents
@@ -18,40 +17,33 @@ from trainmon.runtime.checkpoints import set_doubted_aside
 from trainmon.runtime.checkpoints.advice import Advice, advising
 from trainmon.runtime.distributed.peers import RanksLostError
 
+_REMEDIES: dict[str, Intents] = {"warn": set(), "stop": {"stop:diverged"}, "rollback": {"rollback"}}
 _STEPS_TO_SHOW_UP = 100  # for the watched scalar
-
-
-class Weights(Protocol):
-    """What `state=` adds to the guard. All ranks call `restore` together."""
-
-    folder: Path
-
-    def are_finite(self) -> bool: ...
-
-    def restore(self, before_step: int) -> tuple[Checkpoint, State] | None: ...
 
 
 class Guard:
     """The extension that answers the intents `judge`, `judge:last` and `rollback`."""
 
     def __init__(self, run: Run, watch: Watch) -> None:
-        self._run, self._watch = run, watch
-        self._acts = run.settings.on_divergence != "warn"
-        self.weights: Weights | None = None
-        self._folders: set[Path] = set()  # that the run has saved to
+        self._run, self.watch = run, watch
+        self._remedy = _REMEDIES[run.settings.on_divergence]
+        self.folders: set[Path] = set()  # that the run saves to
+        # Where trainmon has the model. All ranks restore together, from before a step.
+        self.are_weights_finite: Callable[[], bool] | None = None
+        self.restore: Callable[[int], tuple[Checkpoint, State] | None] | None = None
         self._vouched_step: int | None = None  # whose weights are finite, despite an overflow
 
     @contextmanager
     def on_duty(self) -> Iterator[None]:
         run = self._run
-        self._watch.leads = run.peers.rank == 0
+        self.watch.leads = run.peers.rank == 0
         with advising(self._advise):
             try:
                 yield
             finally:
-                if self._acts and run.control.stop_reason == "diverged":
+                if self._remedy and run.control.stop_reason == "diverged":
                     self._set_doubted_aside()
-                self.weights = None
+                self.are_weights_finite = self.restore = None
 
     def __call__(self, run: Run, intents: Intents) -> None:
         if run.control.stop_reason:  # other ranks may have left
@@ -59,16 +51,16 @@ class Guard:
         is_last = "judge:last" in intents
         if "rollback" in intents:
             self._roll_back()
-        elif is_last or "judge" in intents or (run.peers.size == 1 and self._watch.has_news):
+        elif is_last or "judge" in intents or (run.peers.size == 1 and self.watch.has_news):
             with suppress(RanksLostError):  # the save or the stop that follows will say so
                 self._judge(is_last=is_last)
-        if self._acts:  # often enough to act at the very step that settles it
-            run.tick_steps = OVERFLOWS if self._watch.seen.since_step is None else 1
+        if self._remedy:  # often enough to act at the very step that settles it
+            run.tick_steps = OVERFLOWS if self.watch.seen.since_step is None else 1
         if is_last or run.steps_here >= _STEPS_TO_SHOW_UP:
             self._warn_if_blind()
 
     def _judge(self, *, is_last: bool) -> None:
-        run, watch, peers = self._run, self._watch, self._run.peers
+        run, watch, peers = self._run, self.watch, self._run.peers
         run.read_tensors(wait=True)
         run.fold()
         has_values = watch.memory.rule.age > 0  # under pipelining, only the last stage has a loss
@@ -77,34 +69,31 @@ class Guard:
         signs = Signs.from_numbers(peers.maximum("judge the run", self._examine().as_numbers()))
         if is_last and signs.overflows > 1:  # no later value can clear it
             signs = signs._replace(overflows=OVERFLOWS)
-        is_vouched = signs.health == "unsure" and self.weights is not None
+        is_vouched = signs.health == "unsure" and self.are_weights_finite is not None
         self._vouched_step = run.position.step if is_vouched else None
         with run.controlling() as control:
             watch.hear(signs)
             control.record_verdict(signs.health, is_resumable=self._is_resumable())
-            if signs.has_diverged and self._acts:
-                control.hear({"rollback" if self._may_roll_back() else "stop:diverged"})
+            if signs.has_diverged:
+                control.hear(self._remedy)
         run.outputs.wait()
 
     def _examine(self) -> Signs:
-        run, own = self._run, self._watch.own
-        if self.weights is None or own.health == "broken":
+        run, own = self._run, self.watch.own
+        if self.are_weights_finite is None or own.health == "broken":
             return own
         with run.pausing("other"):
-            if self.weights.are_finite():
+            if self.are_weights_finite():
                 return own
-        known = self._watch.signs
+        known = self.watch.signs
         since = known.since_step if known.has_bad_weights else run.position.step
         return own.with_those_of(Signs(since, has_bad_weights=True))
 
     def _is_resumable(self) -> bool:
-        return self._watch.signs.health == "sound" or self._vouched_step == self._run.position.step
-
-    def _may_roll_back(self) -> bool:
-        return self._run.settings.on_divergence == "rollback"
+        return self.watch.signs.health == "sound" or self._vouched_step == self._run.position.step
 
     def _roll_back(self) -> None:
-        run, watch = self._run, self._watch
+        run, watch = self._run, self.watch
         onset, from_step = watch.signs.since_step, run.position.step
         good = watch.spared_checkpoint
         onset, has_tries = run.peers.share([onset, bool(good and watch.tries_left(good.step))])
@@ -125,10 +114,10 @@ class Guard:
             control.record_rolled_back(RolledBack(onset, from_step, checkpoint, tries_left))
 
     def _restore(self, onset: int) -> tuple[Checkpoint, State] | None:
-        assert self.weights
+        assert self.restore
         try:
             with self._run.pausing("other"):
-                return self.weights.restore(onset)
+                return self.restore(onset)
         except RanksLostError:
             raise
         except Exception as error:
@@ -141,15 +130,15 @@ class Guard:
             run.read_tensors(wait=True)
         with run.lock:
             run.fold()
-            self._folders.add(folder)
-            return Advice(self._watch.signs.since_step, self._is_resumable())
+            self.folders.add(folder)
+            return Advice(self.watch.signs.since_step, self._is_resumable())
 
     def _set_doubted_aside(self) -> None:
         """So that the good checkpoint is the one that a resume picks."""
-        run, since = self._run, self._watch.signs.since_step
+        run, since = self._run, self.watch.signs.since_step
         if run.peers.rank or since is None:
             return
-        for folder in self._folders | ({self.weights.folder} if self.weights else set()):
+        for folder in self.folders.copy():
             try:
                 set_doubted_aside(folder, since)
             except OSError as error:
@@ -157,9 +146,9 @@ class Guard:
 
     def _warn_if_blind(self) -> None:
         run, wanted = self._run, self._run.settings.watch
-        is_relied_on = wanted is not None or self._acts
+        is_relied_on = wanted is not None or bool(self._remedy)
         may_be_a_score = run.schedule.evaluate.resolved() and not run.control.evaluations.count
-        is_seen = self._watch.memory.scalar is not None or not self._watch.leads
+        is_seen = self.watch.memory.scalar is not None or not self.watch.leads
         if is_relied_on and run.steps_here and not (is_seen or may_be_a_score):
             names = ", ".join(run.scalars.names) or "none"
             run.warn(

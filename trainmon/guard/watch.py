@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -98,6 +98,10 @@ class Watch:
 
     def begin_save(self) -> None:
         self.memory.spared = self.spared_checkpoint
+
+    def locate(self, step: int, path: str) -> None:
+        if (spared := self.memory.spared) and spared.step == step:
+            self.memory.spared = replace(spared, path=path)
 
     @property
     def spared_checkpoint(self) -> Checkpoint | None:

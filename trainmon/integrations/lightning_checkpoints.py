@@ -56,7 +56,7 @@ class CheckpointWriter:
         is_plain = type(self._file_writer).save_checkpoint.__qualname__ == _PLAIN_WRITER
         if is_plain:
             attachment.wrap(self._file_writer, "save_checkpoint", write_whole)
-        self._safeguard.begin(trainer.lightning_module, folder)
+        self._safeguard.begin(trainer.lightning_module)
         self._good.begin(own, [posixpath.join(folder, name) for name in rescued], may_link=is_plain)
 
     def save(self) -> None:

@@ -25,7 +25,7 @@ class CheckpointWriter:
         self._is_writing = self._has_spared = False
         self._claimant: Claimant | None = None
         self._safeguard = attachment.safeguard
-        self._safeguard.begin(trainer.model, self._output)
+        self._safeguard.begin(trainer.model)
         attachment.wrap(trainer, "_get_output_dir", self._redirect)
         attachment.wrap(trainer.callback_handler, "on_save", self._announce)
         attachment.wrap(transformers.trainer, "rotate_checkpoints", self._rotate_elsewhere)

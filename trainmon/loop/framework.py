@@ -22,7 +22,6 @@ from trainmon.loop.dispatcher import Dispatcher
 from trainmon.loop.evaluator import CutShort
 from trainmon.loop.plain import PlainLoop
 from trainmon.loop.run import Run
-from trainmon.loop.saver import Saving
 from trainmon.runtime.isolation import random_state_kept
 
 T = TypeVar("T")
@@ -205,16 +204,6 @@ class FrameworkSession(PlainLoop):
         return self._run.pausing("other")
 
     # Every rank calls these at the same point, and waits there for the others.
-
-    def judge(self) -> None:
-        """For a save that the framework is about to begin."""
-        self._dispatcher.saver.finish()  # one in the background may be the good checkpoint
-        self._dispatcher.judge()
-
-    def own_save(self) -> AbstractContextManager[Saving]:
-        if not self._dispatcher.saver.is_writing:
-            self.judge()
-        return self._dispatcher.saver.saving()
 
     def share(self, data: T) -> T:
         """Rank 0's JSON-able data."""

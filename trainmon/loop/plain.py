@@ -163,8 +163,13 @@ class PlainLoop:
 
     def own_save(self) -> AbstractContextManager[Saving]:
         if not self._dispatcher.saver.is_writing:
-            self._dispatcher.judge()
+            self.judge()
         return self._dispatcher.saver.saving()
+
+    def judge(self) -> None:
+        """For a save that the loop is about to begin by itself."""
+        self._dispatcher.saver.finish()  # one in the background may be the good checkpoint
+        self._dispatcher.judge()
 
     def own_evaluation(self) -> AbstractContextManager[None]:
         return self._dispatcher.evaluator.evaluating(may_cut="save" in self._run.callbacks)

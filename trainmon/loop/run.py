@@ -48,9 +48,6 @@ class Watcher(Protocol):
     @property
     def good_checkpoint(self) -> Checkpoint | None: ...
 
-    @property
-    def spared_checkpoint(self) -> Checkpoint | None: ...
-
 
 @dataclass(slots=True)
 class Alarm:

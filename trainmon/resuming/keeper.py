@@ -3,29 +3,30 @@
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trainmon.core.events import KeptBest, cause_of
 from trainmon.core.intents import Intent
-from trainmon.core.state import read_state
+from trainmon.core.state import State, read_state
 from trainmon.core.status import Checkpoint
+from trainmon.guard.finiteness import Finiteness
 from trainmon.guard.guard import Guard
 from trainmon.loop import resume
 from trainmon.loop.dispatcher import Dispatcher
 from trainmon.loop.run import Run
-from trainmon.resuming import digests, entries
+from trainmon.resuming import digests, entries, rollback
 from trainmon.resuming.buckets import Buckets
 from trainmon.resuming.files import RECORDER
 from trainmon.resuming.fitting import Found
 from trainmon.resuming.marks import Marks, dump_what_can_be
-from trainmon.resuming.optimizers import Frozen, Gradients
+from trainmon.resuming.optimizers import Frozen, Gradients, all_parameters
 from trainmon.resuming.other_loaders import OtherLoaders
 from trainmon.resuming.replay import INEXACT, Replay
 from trainmon.resuming.scores import Scores
 from trainmon.resuming.shape import Shape
 from trainmon.resuming.store import Store
-from trainmon.resuming.weights import NOT_FINITE, Weights
 from trainmon.runtime import loaders, randomness
 from trainmon.runtime.checkpoints import Folder
 from trainmon.runtime.distributed.peers import RanksLostError
@@ -64,10 +65,13 @@ class Keeper:
         self._store.open()
         self._frozen, self._buckets = Frozen(self._state), Buckets(self._state)
         self._stack.enter_context(self._other_loaders.watching(self._before_any_pass))
-        if self._guard:
-            self._guard.weights = Weights(self._state, self._store, self._folder, self.marks)
+        if guard := self._guard:
+            finiteness = Finiteness(partial(all_parameters, self._state))
+            guard.are_weights_finite = self._store.are_weights_finite = finiteness.holds
+            guard.restore = self._restore
+            guard.folders.add(self._folder.path)
         seeds = self.replay.moment(), self.replay.fingerprints()
-        if found := self._store.find(take=self._load):
+        if found := self._store.find(load=self._load):
             self._resume(found, *seeds)
 
     def close(self) -> None:
@@ -201,6 +205,10 @@ class Keeper:
             ".shape": self.shape,
         }
 
+    def _restore(self, before_step: int) -> tuple[Checkpoint, State] | None:
+        self.marks.forget()
+        return rollback.restore(self._state, self._store, before_step)
+
     def _load(self, found: Found) -> None:
         run, contents = self._run, found.contents
         with suppress(KeyError, ValueError):  # so that a failure below is in this run's history
@@ -215,8 +223,6 @@ class Keeper:
         if self.is_exact and not self.is_resized:  # first, in case its backward pass runs hooks
             self._store.load(found, things, {_BUCKETS})
         self._store.load(found, things, contents.entries.keys() - stale - {_BUCKETS})
-        if weights := self._guard and self._guard.weights:
-            self._store.require(weights.are_finite(), NOT_FINITE)
 
     def _resume(self, found: Found, seeded: Mapping[str, Any], own: dict[str, int]) -> None:
         """`seeded` and `own` are the generators' states from before the load, and their digests."""

@@ -37,6 +37,7 @@ class Store:
         self._writing = Writing(run.warn)
         self._claim_name = ""
         self._originals = Originals({})
+        self.are_weights_finite: Callable[[], bool] | None = None
 
     def open(self) -> None:
         """Finds out now whatever would keep the first save from working."""
@@ -50,7 +51,7 @@ class Store:
 
     def close(self) -> None:
         self._writing.close()
-        self._state, self._originals = {}, Originals({})
+        self._state, self._originals, self.are_weights_finite = {}, Originals({}), None
         self._stack.close()
 
     def prepare(self) -> None:
@@ -79,11 +80,12 @@ class Store:
         only: Collection[str] | None = None,
         *,
         before_step: float = math.inf,
-        take: Callable[[Found], object] = bool,
+        load: Callable[[Found], None] | None = None,
     ) -> Found | None:
         """The newest checkpoint that every rank can read, or None in a folder without any.
 
-        With `only`, it is read for those entries alone. `take` may refuse it by a DamagedError.
+        With `only`, it is read for those entries alone. With `load`, it is loaded too, and
+        counts as damaged if that leaves weights which are not finite.
         """
         peers, damaged = self._run.peers, list[tuple[Entry, str]]()
         listed = {e.path.name: e for e in self._together("list", self._folder.newest_first)}
@@ -92,7 +94,9 @@ class Store:
         for name in peers.share(fit):
             try:
                 found = self._together("read a checkpoint", partial(self._read, listed, name, only))
-                take(found)
+                if load:
+                    load(found)
+                    self._together("vet the weights", self._vet)
             except DamagedError as error:
                 damaged += [(listed[name], str(error))] if name in listed else []
                 continue
@@ -122,10 +126,6 @@ class Store:
             "check the fit", partial(fitting.check, found, self._state, self._run.peers.size)
         )
 
-    def require(self, is_so: bool, otherwise: str) -> None:
-        if self._run.peers.on_any_rank("vet a checkpoint", not is_so):
-            raise DamagedError(otherwise)
-
     def load(self, found: Found, things: Mapping[str, Any], names: Collection[str]) -> None:
         """Restores those of `things` that `names` has."""
         contents = found.contents
@@ -146,6 +146,10 @@ class Store:
                     entries.load(things[name], name, stored[name], kept)
 
         self._together("load a checkpoint", load_each)
+
+    def _vet(self) -> None:
+        if self.are_weights_finite and not self.are_weights_finite():
+            raise DamagedError("the weights are not finite")
 
     def _claim(self) -> None:
         if self._run.peers.rank == 0:
