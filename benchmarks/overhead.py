@@ -4,7 +4,6 @@ Usage: python benchmarks/overhead.py [step] [tensor] [loop] [latency] [memory] [
 """
 
 import contextlib
-import gc
 import logging
 import os
 import statistics
@@ -186,11 +185,10 @@ def latency() -> None:
 def memory() -> None:
     """It rises and falls as the history's logs are compressed, so one reading would mislead."""
     with recorder() as rec:
-        for tens in range(3):
+        for tens in range(10):
             resident = []
             for _ in range(10):
                 record(rec, 10**6)
-                gc.collect()
                 resident.append(psutil.Process().memory_info().rss / 2**20)
             print(
                 f"up to {10 * (tens + 1)} million steps: {min(resident):.0f} to "

@@ -171,6 +171,23 @@ def test_a_background_save_that_ends_late_is_the_good_one(recorder):
     assert rec.status().last_good_checkpoint.step == 300
 
 
+def test_a_save_after_the_with_of_a_broken_run_costs_no_good_checkpoint(train, out, caplog):
+    train(overflowed(CURVE, 310))
+    Checkpoints(out, keep=1).save(900, lambda to: (to / "weights").touch())
+    assert (steps_in(out), latest_step(out)) == ([300, 900], 300)
+    assert "no resume will pick this checkpoint" in caplog.text
+
+
+def test_the_code_after_a_stopped_loop_finds_the_good_checkpoint(recorder, out):
+    def save(step):
+        return Checkpoints(out).save(step, lambda to: (to / "weights").touch())
+
+    with recorder(save=save, save_every="100 steps", on_divergence="stop") as rec:
+        for step in rec.steps():
+            rec.step(loss=raised(CURVE[: step + 1], 395)[step])
+        assert (steps_in(out), latest_step(out)) == ([200, 300, 400], 300)
+
+
 @pytest.mark.parametrize("way", ["saving", "bare", "thread"])
 def test_a_loop_that_saves_by_its_own_numbers_keeps_its_good_checkpoint(recorder, out, way):
     checkpoints = Checkpoints(out, keep=1)

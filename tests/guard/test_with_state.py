@@ -192,6 +192,50 @@ def test_a_lone_overflow_at_the_last_step_is_saved_where_the_weights_are_finite(
     assert Checkpoints(out).latest().name == "step-00000009"
 
 
+def test_a_record_at_a_step_that_overflows_is_still_the_best(recorder, out):
+    folder = Checkpoints(out, keep=1, best="min score")
+    settings = {"evaluate": lambda step: {"score": abs(step - 20)}, "eval_every": "10 steps"}
+    state = {"model": torch.nn.Linear(1, 1)}
+    with recorder(state=state, checkpoints=folder, total_steps=40, **settings) as rec:
+        for step in rec.steps():
+            rec.step(loss=math.inf if step + 1 == 20 else 1.0)
+    assert folder.best().name == "step-00000020"
+
+
+def test_running_statistics_that_an_overflow_has_spoilt_are_rolled_back(train):
+    learner = Learner()
+    learner.state["norm"] = norm = torch.nn.BatchNorm1d(1)
+    rec = train(learner, during={230: lambda rec: norm(torch.tensor([[math.inf], [0]]))})
+    assert (rec.status().redone_steps, norm.running_var.item()) == (50, 1)
+
+
+def test_the_last_try_passes_over_a_checkpoint_that_holds_the_bad_update(train):
+    learner = Learner(bad={300}, harm=50.0)
+    assert train(learner).status().stop_reason == "completed"
+    events = find_history("test").events()
+    assert [e["step"] for e in events if e["kind"] == "rollback"] == [300, 300, 250]
+    assert learner.weight == 400
+
+
+def test_a_loss_that_always_breaks_at_one_step_is_not_tried_for_ever(recorder, out):
+    settings = {"total_steps": 99, "save_every": "10 steps", "on_divergence": "rollback"}
+    with recorder(state={"model": torch.nn.Linear(1, 1)}, checkpoints=out, **settings) as rec:
+        for step in rec.steps():
+            finish_writing(rec)
+            rec.step(loss=math.nan if step >= 30 else 1.0)
+    assert (rec.status().stop_reason, rec.status().redone_steps) == ("diverged", 5 + 5 + 15)
+    assert Checkpoints(out).latest().name.startswith("step-00000030")
+
+
+def test_a_loop_that_counts_its_own_steps_is_told_that_it_falls_short(recorder, out, caplog):
+    settings = {"total_steps": 99, "save_every": "10 steps", "on_divergence": "rollback"}
+    with recorder(state={"model": torch.nn.Linear(1, 1)}, checkpoints=out, **settings) as rec:
+        for batch in range(1, 100):
+            finish_writing(rec)
+            rec.step(loss=math.nan if 33 <= batch <= 37 else 1.0)
+    assert "the loop has ended at step 92 of 99" in caplog.text
+
+
 def test_a_generator_goes_on_through_a_rollback_of_a_loop_without_a_loader(recorder, out):
     learner, generator = Learner(), np.random.default_rng(0)
     draws = np.random.default_rng(0).random(500).tolist()

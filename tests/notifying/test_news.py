@@ -76,9 +76,8 @@ def test_a_run_that_completes_with_nan_says_that_it_diverged():
     assert story.titles(after=VERDICT_SECONDS) == ["gpt diverged at step 310"]
     [end] = story.messages(Ended(), step=900, stop_reason="completed")
     assert (end.level, end.title) == ("failure", "gpt diverged at step 310")
-    assert end.lines[1:4] == [
+    assert end.lines[1:3] == [
         DIVERGED.message,
-        "Go on from the last good checkpoint with a change, such as a lower learning rate.",
         "Last good checkpoint: step 300, out/step-300",
     ]
 
@@ -96,7 +95,7 @@ def test_a_rollback_is_one_message():
     assert story.titles(Found(DIVERGED)) == []
     [message] = story.messages(ROLLED_BACK, after=VERDICT_SECONDS - 1)
     assert message.title == "gpt diverged at step 310 and was rolled back"
-    assert "from step 400 to step 300, out/step-300" in message.body
+    assert "from step 400 to step 300, and trains on" in message.body
     assert story.titles(after=SPACING_SECONDS) == []
 
 

@@ -158,9 +158,7 @@ class Control:
             if defers:
                 return
             yield from self._roll_back(boundary)
-        # One more step shows whether an overflow was a lone one.
-        is_news = self._health == "unsure" and self._health_step == self._position.step
-        waits = is_news and boundary not in ("load", "between", "exit")
+        waits = self._waits_for_next_step(boundary)
         can_stop &= not waits
         if not (self._stops_due(can_stop) or defers or waits):
             yield from self._save_if_due(boundary, can_stop)
@@ -302,13 +300,23 @@ class Control:
         else:
             self._due |= {"stop:diverged"}
 
+    def _waits_for_next_step(self, boundary: Boundary) -> bool:
+        """One more step shows whether an overflow was a lone one."""
+        is_news = self._health == "unsure" and self._health_step == self._position.step
+        return is_news and boundary not in ("load", "between", "exit") and not self._has_record
+
+    @property
+    def _has_record(self) -> bool:
+        """A best score holds for its step alone, so its save can't wait."""
+        return "save:best" in self._due and self._is_resumable
+
     def _could_save(self, boundary: Boundary) -> bool:
         is_due = bool(of_kind(self._due, "save")) and not self._is_held("save", boundary)
         is_free = not self.saves.under_way or boundary == "exit" or bool(self._due & ANEW)
         return is_due and is_free and self._may_save
 
     def _save_if_due(self, boundary: Boundary, can_stop: bool) -> Iterator[Action]:
-        is_allowed = self._health == "sound" or "save:request" in self._due
+        is_allowed = self._health == "sound" or "save:request" in self._due or self._has_record
         if not (is_allowed and self._could_save(boundary)):
             return
         if boundary == "exit" or self._due & ANEW:

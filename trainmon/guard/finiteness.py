@@ -18,6 +18,13 @@ class Finiteness:
         return not _not_finite(p for p in self._parameters() if id(p) not in self._exempt)
 
 
+def statistics_of(*things: object) -> list[Any]:
+    """Of normalisation layers. An overflow spoils them for good, and no loss shows it."""
+    models = (thing for thing in things if isinstance(thing, torch.nn.Module))
+    buffers = (each for model in models for each in model.named_buffers())
+    return [buffer for name, buffer in buffers if name.endswith(("running_mean", "running_var"))]
+
+
 @torch.no_grad()
 def _not_finite(parameters: Iterable[Any]) -> list[Any]:
     """A sum is quick and takes no memory, but may overflow, so it can only clear a parameter."""

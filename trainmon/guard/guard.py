@@ -14,7 +14,7 @@ from trainmon.guard.signs import Signs
 from trainmon.guard.watch import Watch
 from trainmon.loop.run import Run
 from trainmon.runtime.checkpoints import set_doubted_aside
-from trainmon.runtime.checkpoints.advice import Advice, advising
+from trainmon.runtime.checkpoints.advice import Advice, advising, leave_advice
 from trainmon.runtime.distributed.peers import RanksLostError
 
 _REMEDIES: dict[str, Intents] = {"warn": set(), "stop": {"stop:diverged"}, "rollback": {"rollback"}}
@@ -31,7 +31,7 @@ class Guard:
         # Where trainmon has the model. All ranks restore together, from before a step.
         self.are_weights_finite: Callable[[], bool] | None = None
         self.restore: Callable[[int], tuple[Checkpoint, State] | None] | None = None
-        self._vouched_step: int | None = None  # whose weights are finite, despite an overflow
+        self._vouched_step: int | None = None  # whose weights are finite, despite a lone overflow
 
     @contextmanager
     def on_duty(self) -> Iterator[None]:
@@ -42,7 +42,12 @@ class Guard:
                 yield
             finally:
                 if self._remedy and run.control.stop_reason == "diverged":
-                    self._set_doubted_aside()
+                    self._set_doubted_aside()  # also one that was still being written
+                self._warn_if_short()
+                run.fold()
+                leave_advice(
+                    self.folders, Advice(self.watch.signs.since_step, self._is_resumable())
+                )
                 self.are_weights_finite = self.restore = None
 
     def __call__(self, run: Run, intents: Intents) -> None:
@@ -67,15 +72,17 @@ class Guard:
         [first] = peers.maximum("find the loss", [-peers.rank if has_values else -peers.size])
         watch.leads = peers.rank == -first % peers.size
         signs = Signs.from_numbers(peers.maximum("judge the run", self._examine().as_numbers()))
+        is_vouched = self.are_weights_finite and signs.health == "unsure"
+        self._vouched_step = run.position.step if is_vouched else None
         if is_last and signs.overflows > 1:  # no later value can clear it
             signs = signs._replace(overflows=OVERFLOWS)
-        is_vouched = signs.health == "unsure" and self.are_weights_finite is not None
-        self._vouched_step = run.position.step if is_vouched else None
         with run.controlling() as control:
             watch.hear(signs)
             control.record_verdict(signs.health, is_resumable=self._is_resumable())
             if signs.has_diverged:
                 control.hear(self._remedy)
+        if signs.has_diverged and "stop:diverged" in self._remedy:
+            self._set_doubted_aside()
         run.outputs.wait()
 
     def _examine(self) -> Signs:
@@ -96,11 +103,14 @@ class Guard:
         run, watch = self._run, self.watch
         onset, from_step = watch.signs.since_step, run.position.step
         good = watch.spared_checkpoint
-        onset, has_tries = run.peers.share([onset, bool(good and watch.tries_left(good.step))])
+        onset, tries = run.peers.share([onset, watch.tries_left(good.step) if good else 0])
         if onset is None:  # it has recovered while the rollback waited
             return
-        restored = self._restore(onset) if has_tries else None
+        # A step's loss comes from the weights of the step before, so those may be spoilt already.
+        restored = self._restore(onset - 1) if tries == 1 else None
+        restored = restored or (self._restore(onset) if tries else None)
         if restored is None:
+            self._set_doubted_aside()
             with run.controlling() as control:
                 control.hear({"stop:diverged"})
             return
@@ -113,11 +123,11 @@ class Guard:
             tries_left = watch.tries_left(checkpoint.step)
             control.record_rolled_back(RolledBack(onset, from_step, checkpoint, tries_left))
 
-    def _restore(self, onset: int) -> tuple[Checkpoint, State] | None:
+    def _restore(self, before_step: int) -> tuple[Checkpoint, State] | None:
         assert self.restore
         try:
             with self._run.pausing("other"):
-                return self.restore(onset)
+                return self.restore(before_step)
         except RanksLostError:
             raise
         except Exception as error:
@@ -143,6 +153,15 @@ class Guard:
                 set_doubted_aside(folder, since)
             except OSError as error:
                 run.warn(f"a resume may pick a checkpoint from after step {since}: {error}")
+
+    def _warn_if_short(self) -> None:
+        run, position = self._run, self._run.position
+        is_short = position.total_steps and not position.plan_met
+        if run.undone_steps and is_short and run.control.stop_reason == "completed":
+            run.warn(
+                f"the loop has ended at step {position.step} of {position.total_steps}. To make up "
+                "for the steps that a rollback undoes, count them with `for step in rec.steps()`"
+            )
 
     def _warn_if_blind(self) -> None:
         run, wanted = self._run, self._run.settings.watch

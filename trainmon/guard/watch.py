@@ -27,8 +27,8 @@ class Memory:
     scalar: str | None = None
     rule: Rule = field(default_factory=Rule)
     spared: Checkpoint | None = None  # the good one, while later ones are in doubt
-    rolled_back_to: int | None = None
-    rollbacks: int = 0  # to that step
+    rolled_back_to: int | None = None  # the furthest step of any rollback
+    rollbacks: int = 0  # to that step or before it
 
 
 class Watch:
@@ -123,7 +123,8 @@ class Watch:
         earlier, scalar = _read(stored or {}), self.memory.scalar
         rule = earlier.rule if earlier.scalar == scalar else Rule()
         rule.excursion, rule.overflows = None, 0
-        self.memory = Memory(scalar, rule, None, step, TRIES - self.tries_left(step) + 1)
+        furthest = max(step, self.memory.rolled_back_to or 0)
+        self.memory = Memory(scalar, rule, None, furthest, TRIES - self.tries_left(step) + 1)
         self._told = self._heard = Signs()
         self._report()
 
@@ -169,12 +170,13 @@ class Watch:
     def _remedy(self) -> str:
         good = self.spared_checkpoint
         if good is None:
-            return "no checkpoint is older, so start again with a lower learning rate"
+            return "no older checkpoint is known, so start again with a lower learning rate"
         advice = f"go on from the checkpoint of step {good.step} with a lower learning rate"
+        advice += ", set after the load"
         if self._policy != "rollback":
             return f"{advice}, or without the data of those steps"
         if self.tries_left(good.step):
-            return f"if a rollback does not cure it, {advice}"
+            return f"unless it is rolled back, {advice}"
         return f"{TRIES} rollbacks have not cured it, so {advice}"
 
 

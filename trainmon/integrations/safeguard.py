@@ -3,7 +3,7 @@
 import torch
 
 from trainmon.core.status import Checkpoint
-from trainmon.guard.finiteness import Finiteness
+from trainmon.guard.finiteness import Finiteness, statistics_of
 from trainmon.guard.guard import Guard
 from trainmon.guard.signs import Signs
 from trainmon.loop.framework import FrameworkSession
@@ -22,7 +22,9 @@ class Safeguard:
         if self._session.step:  # ranks have to agree on the checkpoint that is spared
             self._session.judge()
         if self._guard:
-            self._guard.are_weights_finite = Finiteness(model.parameters).holds
+            self._guard.are_weights_finite = Finiteness(
+                lambda: [*model.parameters(), *statistics_of(model)]
+            ).holds
 
     def allows_save(self) -> bool:
         """Of one that nobody has requested. Every rank calls this at the same point."""

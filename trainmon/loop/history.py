@@ -198,12 +198,7 @@ def _record(stamped: Stamped, status: Status) -> dict[str, Any] | None:
         case events.Found(finding) | events.Recovered(finding):
             details = {"finding": finding.kind, "since_step": finding.since_step}
         case events.RolledBack(onset, from_step, to):
-            details = {
-                "step": to.step,
-                "path": to.path,
-                "from_step": from_step,
-                "onset_step": onset,
-            }
+            details = {"step": to.step, "from_step": from_step, "onset_step": onset}
         case events.Evaluated(step, _, scores):
             details = {"step": step, "scores": {k: json_number(v) for k, v in scores.items()}}
     return vars(shown) | {key: value for key, value in details.items() if value is not None}

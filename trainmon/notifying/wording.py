@@ -29,7 +29,7 @@ def found(finding: Finding, status: Status, page: str | None) -> Message:
 
 def rolled_back(event: RolledBack, status: Status, page: str | None) -> Message:
     lines = [
-        f"It went back from step {event.from_step} to {_named(event.checkpoint)}, and trains on "
+        f"It went back from step {event.from_step} to step {event.checkpoint.step}, and trains on "
         f"with later data. Rollbacks left before it stops: {event.tries_left}.",
         "There is nothing to do now. If it happens again, look at the learning rate and the data.",
     ]
@@ -49,7 +49,7 @@ def ended(status: Status) -> Message:
         f"It {ending} at step {text.steps(status)} after {lasted}.",
         status.error,
         *(finding.message for finding in status.findings),
-        _what_next(status, has_diverged),
+        None if has_diverged else _what_next(status),  # the finding says it
         _last_good(status) if has_diverged else _last(status),
         text.join(*text.first_few(status.scalars, "scalar")),
     ]
@@ -80,11 +80,7 @@ def trial(host: str) -> Message:
     return Message("info", "A trial from trainmon", [f"Messages from {host} arrive here."])
 
 
-def _what_next(status: Status, has_diverged: bool) -> str | None:
-    if has_diverged:
-        good = status.last_good_checkpoint
-        start = "Go on from the last good checkpoint" if good else "Start it afresh"
-        return f"{start} with a change, such as a lower learning rate."
+def _what_next(status: Status) -> str | None:
     if exit_code(status.stop_reason) == RUN_ME_AGAIN:
         return "Run it again to go on, unless your scheduler does that."
     if exit_code(status.stop_reason):

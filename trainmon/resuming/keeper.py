@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from trainmon.core.events import KeptBest, cause_of
 from trainmon.core.intents import Intent
 from trainmon.core.state import State, read_state
 from trainmon.core.status import Checkpoint
-from trainmon.guard.finiteness import Finiteness
+from trainmon.guard.finiteness import Finiteness, statistics_of
 from trainmon.guard.guard import Guard
 from trainmon.loop import resume
 from trainmon.loop.dispatcher import Dispatcher
@@ -66,7 +65,8 @@ class Keeper:
         self._frozen, self._buckets = Frozen(self._state), Buckets(self._state)
         self._stack.enter_context(self._other_loaders.watching(self._before_any_pass))
         if guard := self._guard:
-            finiteness = Finiteness(partial(all_parameters, self._state))
+            state = self._state
+            finiteness = Finiteness(lambda: all_parameters(state) + statistics_of(*state.values()))
             guard.are_weights_finite = self._store.are_weights_finite = finiteness.holds
             guard.restore = self._restore
             guard.folders.add(self._folder.path)

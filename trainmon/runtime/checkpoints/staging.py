@@ -154,8 +154,16 @@ def disown(entry: Entry) -> Path:
 
 
 def set_aside(entry: Entry) -> None:
-    (entry.path / disk.MARKER).unlink()  # a bucket mount may not overwrite a file
-    write_marker(entry.path, replace(entry, is_aside=True))
+    aside, scratch = replace(entry, is_aside=True), disk.new_scratch(entry.path.parent)
+    try:
+        scratch.mkdir()
+        write_marker(scratch, aside)
+        (scratch / disk.MARKER).replace(entry.path / disk.MARKER)
+    except OSError:  # a bucket mount may neither rename nor overwrite a file
+        (entry.path / disk.MARKER).unlink()
+        write_marker(entry.path, aside)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _settle(path: Path) -> None:

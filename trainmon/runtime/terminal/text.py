@@ -135,7 +135,9 @@ def time_spent(status: Status) -> str:
 
 
 def to_go_on_from(status: Status) -> Checkpoint | None:
-    return status.last_good_checkpoint if divergence(status) else status.last_checkpoint
+    good, last = status.last_good_checkpoint, status.last_checkpoint
+    is_last_unfit = good and last and good.step != last.step
+    return good if divergence(status) or is_last_unfit else last
 
 
 def last_checkpoint(status: Status, known: Checkpoint | None = None) -> str:
