@@ -1,6 +1,7 @@
 """The ui's life: its token, its port and its trace in the run directory."""
 
 import errno
+import importlib
 import logging
 import secrets
 import socket
@@ -34,6 +35,8 @@ def serving(host: str = DEFAULT_HOST, port: int | None = None) -> Iterator[Prese
     from trainmon.server.access import Access  # FastAPI would slow down every other command
     from trainmon.ui.app import UiServer
 
+    with suppress(ImportError):  # or the first page would wait for NumPy and pyarrow to load
+        importlib.import_module("trainmon.runtime.history.reading")
     owner, token = Owner.this_process("ui", None), _token()
     access = Access(token, f"{folder_of(owner) / TOKEN} on {owner.host}")
     with ExitStack() as stack:
