@@ -171,10 +171,10 @@ class Watch:
         good = self.spared_checkpoint
         if good is None:
             return "no older checkpoint is known, so start again with a lower learning rate"
-        advice = f"go on from the checkpoint of step {good.step} with a lower learning rate"
-        advice += ", set after the load"
+        advice = f"go on from the checkpoint of step {good.step}, and lower the learning rate"
+        advice += " once that is loaded"  # which restores the old rate
         if self._policy != "rollback":
-            return f"{advice}, or without the data of those steps"
+            return f"{advice}, or leave out the data of the onset"
         if self.tries_left(good.step):
             return f"unless it is rolled back, {advice}"
         return f"{TRIES} rollbacks have not cured it, so {advice}"
