@@ -90,6 +90,7 @@ def nan_on_one_rank(folder, policy, who_has_a_loss):
     job = Job(save=None, state=state, checkpoints=out, **settings)
     with job.rec as rec:
         for batch in rec.batches(range(1, 200)):
+            rec._dispatcher.saver.finish()  # or a save under way would put off the next
             loss = replica(torch.ones(1)).square().sum()
             optimizer.zero_grad()
             loss.backward()
