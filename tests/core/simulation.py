@@ -259,7 +259,7 @@ class Rank:
     def record(self, parts):
         write, self.write = self.write, None
         if any(part.fails for part in parts):
-            self.control.record_save_failed(SaveError(), None, self.now)
+            self.control.record_save_failed(SaveError(), "SaveError", None, self.now)
         else:
             self.saved[write.step] = write.stored
             self.control.record_saved(Checkpoint(write.step, str(write.step), 0.0, 1), 1, self.now)

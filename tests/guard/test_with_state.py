@@ -192,6 +192,13 @@ def test_a_lone_overflow_at_the_last_step_is_saved_where_the_weights_are_finite(
     assert Checkpoints(out).latest().name == "step-00000009"
 
 
+def test_a_few_overflows_at_the_end_lose_no_weights_that_are_finite(recorder, out):
+    with recorder(state={"model": torch.nn.Linear(1, 1)}, checkpoints=out, total_steps=9) as rec:
+        for step in rec.steps():
+            rec.step(loss=math.inf if step >= 6 else 1.0)
+    assert (onset(rec), steps_in(out), Checkpoints(out).latest()) == (None, [9], None)
+
+
 def test_a_record_at_a_step_that_overflows_is_still_the_best(recorder, out):
     folder = Checkpoints(out, keep=1, best="min score")
     settings = {"evaluate": lambda step: {"score": abs(step - 20)}, "eval_every": "10 steps"}

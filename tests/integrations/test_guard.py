@@ -214,6 +214,23 @@ def test_a_lone_overflow_at_the_last_step_is_saved(framework, tmp_path):
     assert resumed_step(framework, tmp_path, job.latest()) == 10
 
 
+def test_a_few_overflows_at_the_end_lose_no_weights_that_are_finite(framework, tmp_path):
+    job = following(curve(nan=[9, 10]), framework.job(tmp_path, {}, own_saves=5))
+    status = job.train()
+    assert "diverged" in status.last_checkpoint.path
+    assert (status.last_checkpoint.step, status.findings) == (10, ())
+    assert resumed_step(framework, tmp_path, job.latest()) == 5
+
+
+def test_the_last_steps_score_counts_despite_a_lone_overflow(hf, tmp_path):
+    scores = iter([1, 2])
+    args = {"metrics": lambda _: {"score": next(scores)}, "metric_for_best_model": "score"}
+    args |= {"save_strategy": "steps", "save_steps": 4, "load_best_model_at_end": True}
+    job = following(curve(nan=[8]), hf.job(tmp_path, {}, own_evaluations=4, max_steps=8, **args))
+    job.train()
+    assert job.trainer.state.best_model_checkpoint == str(job.checkpoint(8))
+
+
 @pytest.mark.parametrize("strategy", ["steps", "best"])
 @pytest.mark.parametrize(("losses", "best"), [(NAN, 4), (curve(nan=[8]), 9)])
 def test_the_trainers_best_model_is_one_that_was_saved(hf, tmp_path, strategy, losses, best):

@@ -585,9 +585,15 @@ class Control:
             self._events.append(events.Warned(_NOT_RESUMABLE.format(checkpoint.step), "unfit"))
 
     def record_save_failed(
-        self, error: BaseException, traceback: str | None, now: float, *, ends_run: bool = False
+        self,
+        error: BaseException,
+        cause: str,
+        traceback: str | None,
+        now: float,
+        *,
+        ends_run: bool = False,
     ) -> None:
-        save, cause, retry = self.saves.fail(error, now), events.cause_of(error), None
+        save, retry = self.saves.fail(error, cause, now), None
         self._schedule.save.restarted = now
         if not (save.is_last or ends_run):
             pace = self._steps.mean_seconds(), self._position.steps_per_epoch()

@@ -6,7 +6,6 @@ from collections import deque
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from trainmon.core.events import cause_of
 from trainmon.core.status import TRIGGERS, Checkpoint, Trigger
 
 FIRST_RETRY_SECONDS = 10.0
@@ -15,8 +14,8 @@ _REMEMBERED = 5
 
 Health = Literal[
     "sound",
-    "unsure",  # the watched scalar's last value was not finite, which may be a lone overflow
-    "broken",  # several were not, or the weights are not
+    "unsure",  # the watched scalar is not finite, which may be an overflow that does no harm
+    "broken",  # it stays so, or the weights are not finite
 ]
 
 
@@ -93,11 +92,11 @@ class Saves:
         self._retry_seconds = FIRST_RETRY_SECONDS
         return save
 
-    def fail(self, error: BaseException, now: float) -> SaveAttempt:
+    def fail(self, error: BaseException, cause: str, now: float) -> SaveAttempt:
         save = self._end()
         self.failures += 1
         since_step = self.failing.since_step if self.failing else save.contents.step
-        self.failing = Failure(since_step, cause_of(error))
+        self.failing = Failure(since_step, cause)
         self.last_error = error if save.is_last else None
         self.retry_at = now + self._retry_seconds
         self._retry_seconds = min(2 * self._retry_seconds, LAST_RETRY_SECONDS)

@@ -45,9 +45,7 @@ class Guard:
                     self._set_doubted_aside()  # also one that was still being written
                 self._warn_if_short()
                 run.fold()
-                leave_advice(
-                    self.folders, Advice(self.watch.signs.since_step, self._is_resumable())
-                )
+                leave_advice(self.folders, Advice(self.watch.signs.since_step, self.is_resumable()))
                 self.are_weights_finite = self.restore = None
 
     def __call__(self, run: Run, intents: Intents) -> None:
@@ -72,13 +70,17 @@ class Guard:
         [first] = peers.maximum("find the loss", [-peers.rank if has_values else -peers.size])
         watch.leads = peers.rank == -first % peers.size
         signs = Signs.from_numbers(peers.maximum("judge the run", self._examine().as_numbers()))
-        is_vouched = self.are_weights_finite and signs.health == "unsure"
-        self._vouched_step = run.position.step if is_vouched else None
+        is_intact = self.are_weights_finite and not signs.has_diverged
+        self._vouched_step = run.position.step if is_intact and signs.overflows == 1 else None
+        health = signs.health
         if is_last and signs.overflows > 1:  # no later value can clear it
-            signs = signs._replace(overflows=OVERFLOWS)
+            if is_intact:
+                health = "unsure"  # so the last save is made, and set aside
+            else:
+                signs = signs._replace(overflows=OVERFLOWS)
         with run.controlling() as control:
             watch.hear(signs)
-            control.record_verdict(signs.health, is_resumable=self._is_resumable())
+            control.record_verdict(health, is_resumable=self.is_resumable())
             if signs.has_diverged:
                 control.hear(self._remedy)
         if signs.has_diverged and "stop:diverged" in self._remedy:
@@ -87,7 +89,7 @@ class Guard:
 
     def _examine(self) -> Signs:
         run, own = self._run, self.watch.own
-        if self.are_weights_finite is None or own.health == "broken":
+        if self.are_weights_finite is None or own.overflows >= OVERFLOWS:
             return own
         with run.pausing("other"):
             if self.are_weights_finite():
@@ -96,7 +98,7 @@ class Guard:
         since = known.since_step if known.has_bad_weights else run.position.step
         return own.with_those_of(Signs(since, has_bad_weights=True))
 
-    def _is_resumable(self) -> bool:
+    def is_resumable(self) -> bool:
         return self.watch.signs.health == "sound" or self._vouched_step == self._run.position.step
 
     def _roll_back(self) -> None:
@@ -141,7 +143,7 @@ class Guard:
         with run.lock:
             run.fold()
             self.folders.add(folder)
-            return Advice(self.watch.signs.since_step, self._is_resumable())
+            return Advice(self.watch.signs.since_step, self.is_resumable())
 
     def _set_doubted_aside(self) -> None:
         """So that the good checkpoint is the one that a resume picks."""

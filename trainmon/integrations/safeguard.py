@@ -28,10 +28,12 @@ class Safeguard:
 
     def allows_save(self) -> bool:
         """Of one that nobody has requested. Every rank calls this at the same point."""
-        if not self._watch:
+        if not self._guard:
             return True
         self._session.judge()
-        is_held = self._signs.health != "sound" or self.has_stopped_the_run
+        is_last = self._run.position.plan_met  # so no step can make up for a lone overflow
+        is_fit = self._guard.is_resumable() if is_last else self._signs.health == "sound"
+        is_held = not is_fit or self.has_stopped_the_run
         return not self._session.on_any_rank("hold a save", is_held)
 
     @property

@@ -5,7 +5,6 @@ from contextlib import suppress
 
 from trainmon.core import actions
 from trainmon.core.control import Boundary
-from trainmon.core.events import cause_of
 from trainmon.core.intents import URGENT, Intents
 from trainmon.core.intervals import format_duration
 from trainmon.core.status import exit_code
@@ -69,10 +68,7 @@ class Dispatcher:
         elif isinstance(error, SystemExit) and error.code in (None, 0, exit_code(reason)):
             run.control.abort("left")
         elif not (isinstance(error, KeyboardInterrupt) and _has_saved_for_interrupt(run)):
-            cause = cause_of(error)
-            for url in run.settings.secret_urls:
-                cause = cause.replace(url, "***")
-            run.control.abort("error", cause)
+            run.control.abort("error", run.cause_of(error))
         if not isinstance(error, KeyboardInterrupt):
             self.saver.wait_after_error()
         if run.device is None:  # a GPU may be what hangs

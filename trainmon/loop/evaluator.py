@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from trainmon.core.events import Evaluated, EvaluationCut, cause_of
+from trainmon.core.events import Evaluated, EvaluationCut
 from trainmon.core.intents import URGENT, Intents
 from trainmon.loop.run import Run
 from trainmon.runtime import loaders
@@ -74,7 +74,9 @@ class Evaluator:
         except Exception as error:
             if not optional or isinstance(error, RanksLostError):
                 raise
-            self._run.warn(f"an evaluation failed, and training goes on: {cause_of(error)}")
+            self._run.warn(
+                f"an evaluation failed, and training goes on: {self._run.cause_of(error)}"
+            )
         else:
             if self.listener:
                 self.listener.on_scores(evaluation.scores)
@@ -155,7 +157,7 @@ class Evaluator:
             with run.lock:
                 run.forecast.add_pause("evaluate", pause.seconds, step)
         except BaseException as error:
-            outcome = EvaluationCut(step) if isinstance(error, CutShort) else cause_of(error)
+            outcome = EvaluationCut(step) if isinstance(error, CutShort) else run.cause_of(error)
             raise
         finally:
             self.current = None

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
+from trainmon.core import events
 from trainmon.core.control import Control
 from trainmon.core.deadline import Deadline
 from trainmon.core.eta import Forecast
@@ -154,6 +155,15 @@ class Run:
         self.switch(None)
         self.schedule.restart(self.clock())
 
+    def without_secrets(self, text: str) -> str:
+        """For the text of the script's exceptions, which may quote its configuration."""
+        for url in sorted(self.settings.secret_urls, key=len, reverse=True):
+            text = text.replace(url, "***")
+        return text
+
+    def cause_of(self, error: BaseException) -> str:
+        return self.without_secrets(events.cause_of(error))
+
     def check_live(self, call: str) -> None:
         if not self.entered:
             raise RuntimeError(f"{call} belongs inside `with trainmon.Recorder(...) as rec:`")
@@ -169,10 +179,10 @@ class Run:
                 yield self.control
             finally:
                 self._controlling -= 1
-            events = [] if self._controlling else self.control.take_events()
-            self.outputs.post(events)
+            happened = [] if self._controlling else self.control.take_events()
+            self.outputs.post(happened)
         self.alarm.ring()
-        if events:
+        if happened:
             self.outputs.wait()
 
     def fold(self) -> None:

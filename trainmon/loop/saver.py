@@ -205,7 +205,8 @@ class Saver:
                 control.record_saved(checkpoint, write.blocked_seconds or 0.0, now)
             elif write.error:
                 trace = "".join(traceback.format_exception(write.error)).rstrip()
-                control.record_save_failed(write.error, trace, now, ends_run=ends_run)
+                cause, trace = run.cause_of(write.error), run.without_secrets(trace)
+                control.record_save_failed(write.error, cause, trace, now, ends_run=ends_run)
             else:
                 error = RuntimeError(f"the save failed on rank {failed_rank}")
-                control.record_save_failed(error, None, now)
+                control.record_save_failed(error, run.cause_of(error), None, now)

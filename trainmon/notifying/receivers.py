@@ -21,8 +21,8 @@ def flaw_of(url: str) -> str | None:
         return "has a space in it: begin each URL with its scheme, and write a space as %20"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # under -W error, one old import would break every plugin
-        if _load(url):
-            return None
+        if receiver := _load(url):
+            return None if 0 <= (receiver.port or 0) < 2**16 else "needs a port from 1 to 65535"
     if url.lower().startswith(("http://", "https://")):
         return "is no webhook that Apprise knows: for one of your own, write json:// or jsons://"
     return f"has an unknown scheme, lacks a part, or needs a package that is missing; {_FORMS}"

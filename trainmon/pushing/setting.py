@@ -32,7 +32,7 @@ def parse_address(text: str) -> Address:
         raise ValueError(
             f"a URL is needed that starts with http:// or https://. Most end in {USUAL_PATH}"
         )
-    if " " in text or not text.isprintable():
+    if re.search("(?i) |[,;]https?://", text) or not text.isprintable():
         raise ValueError("one URL is needed, with no spaces. In a password, write a space as %20")
     # One of these in a password ends the host early, and the rest would go to the wrong machine.
     if re.match(r"[^/]*//[^/?]*[/?].*@|.*#", text):
