@@ -51,7 +51,8 @@ test-lowest: $(PLAIN)/installed $(FRAMEWORKS)/installed
 	$(PLAIN)/bin/pytest --numprocesses $(PROCESSES) --dist loadgroup -k "not transformers" \
 		--ignore tests/deploy --ignore tests/test_slurm_scripts.py --ignore tests/integrations \
 		--ignore tests/server/test_page.py --ignore tests/server/test_schema.py \
-		--ignore tests/server/test_charts.py --ignore tests/ui/test_browser.py
+		--ignore tests/server/test_charts.py --ignore tests/ui/test_browser.py \
+		--ignore tests/server/test_findings_page.py
 	$(PLAIN)/bin/pytest tests/integrations/test_lightning.py
 	$(FRAMEWORKS)/bin/pytest --numprocesses 2 --dist loadgroup \
 		tests/integrations tests/compat tests/test_examples.py
