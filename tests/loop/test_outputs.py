@@ -91,7 +91,7 @@ def test_one_that_hangs_holds_up_neither_the_loop_nor_the_exit_nor_the_others(
 
 
 def test_the_queue_of_one_that_hangs_keeps_the_newest_thousand(recorder, gate):
-    queues, status = outputs.Outputs(lambda: 0), recorder().status()
+    queues, status = outputs.Outputs(lambda: 0, str), recorder().status()
     tape = Tape(lambda event: gate.wait())
     queues.open(tape, lambda: status)
     queues.post([events.Resumed(0)])

@@ -53,6 +53,17 @@ def test_a_crash_is_told_with_its_exception_but_without_the_url(inbox):
     assert """KeyError: "no 'lr' beside ***\"""" in message["message"]
 
 
+def test_a_warning_that_quotes_the_url_is_kept_without_it(inbox):
+    class Loss:
+        def __float__(self):
+            raise ValueError(f"no loss beside {inbox.url}")
+
+    with Recorder("gpt", notify=inbox.url, serve=False) as rec:
+        rec.step(loss=Loss())
+    [warning] = [event.text for event in rec.status().events if "dropping" in event.text]
+    assert warning.endswith("no loss beside ***")
+
+
 def test_a_stall_is_told_while_the_loop_is_stuck(inbox, clock):
     with Recorder("gpt", notify=inbox.url, clock=clock) as rec:
         for _ in range(3):

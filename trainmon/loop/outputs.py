@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from trainmon.core.events import RunEvent, Stamped, Warned
@@ -33,9 +34,9 @@ class Output(Protocol):
 class Outputs:
     """Safe on any thread. Only `post` may be called while the run's lock is held."""
 
-    def __init__(self, step: Callable[[], int]) -> None:
+    def __init__(self, step: Callable[[], int], without_secrets: Callable[[str], str]) -> None:
         self.recent: deque[Event] = deque(maxlen=_REMEMBERED_EVENTS)
-        self._step = step
+        self._step, self._without_secrets = step, without_secrets
         self._queues: list[_Queue] = []
         self._once = Once()
 
@@ -61,8 +62,10 @@ class Outputs:
 
     def post(self, events: Sequence[RunEvent]) -> None:
         for event in events:
-            if isinstance(event, Warned) and event.kind and not self._once.is_first(event.kind):
-                continue
+            if isinstance(event, Warned):
+                if event.kind and not self._once.is_first(event.kind):
+                    continue
+                event = replace(event, text=self._without_secrets(event.text))
             stamped = Stamped(event, self._step(), time.time())
             if shown := as_shown(stamped):
                 self.recent.append(shown)

@@ -91,7 +91,7 @@ class Run:
         self.steps = Steps(settings.window)
         self.forecast = Forecast()
         self.findings = Findings()
-        self.outputs = Outputs(partial(getattr, self.position, "step"))
+        self.outputs = Outputs(partial(getattr, self.position, "step"), settings.without_secrets)
         self.warn = warn = self.outputs.warn
         self.scalars = Scalars(warn, self.alarm.ring)
         self.watcher: Watcher | None = None
@@ -155,14 +155,8 @@ class Run:
         self.switch(None)
         self.schedule.restart(self.clock())
 
-    def without_secrets(self, text: str) -> str:
-        """For the text of the script's exceptions, which may quote its configuration."""
-        for url in sorted(self.settings.secret_urls, key=len, reverse=True):
-            text = text.replace(url, "***")
-        return text
-
     def cause_of(self, error: BaseException) -> str:
-        return self.without_secrets(events.cause_of(error))
+        return self.settings.without_secrets(events.cause_of(error))
 
     def check_live(self, call: str) -> None:
         if not self.entered:

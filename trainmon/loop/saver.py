@@ -205,7 +205,7 @@ class Saver:
                 control.record_saved(checkpoint, write.blocked_seconds or 0.0, now)
             elif write.error:
                 trace = "".join(traceback.format_exception(write.error)).rstrip()
-                cause, trace = run.cause_of(write.error), run.without_secrets(trace)
+                cause, trace = run.cause_of(write.error), run.settings.without_secrets(trace)
                 control.record_save_failed(write.error, cause, trace, now, ends_run=ends_run)
             else:
                 error = RuntimeError(f"the save failed on rank {failed_rank}")

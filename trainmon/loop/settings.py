@@ -138,6 +138,12 @@ class Settings(BaseModel, frozen=True):
     def secret_urls(self) -> tuple[str, ...]:
         return (*self.notify, self.push) if self.push else self.notify
 
+    def without_secrets(self, text: str) -> str:
+        """For the text of the script's exceptions, which may quote its configuration."""
+        for url in sorted(self.secret_urls, key=len, reverse=True):
+            text = text.replace(url, "***")
+        return text
+
 
 def read_settings(**arguments: object) -> Settings:
     """An argument that is None is not given. Raises TypeError or ValueError, naming the cause."""
