@@ -108,6 +108,11 @@ def decode_buckets(stream: bytes, names: Names) -> Buckets:
     return buckets if is_ordered else select(buckets, buckets.series.argsort(kind="stable"))
 
 
+def release_memory() -> None:
+    """Arrow's allocator would keep what a compression took, for the next one."""
+    pa.default_memory_pool().release_unused()
+
+
 def _named(numbers: Collection[int], names: Names) -> list[str]:
     by_number = list(names.numbers)
     return [by_number[number] for number in numbers]

@@ -101,6 +101,8 @@ class Writer:
         for folder in to_seal:
             seal(folder)
         self._cap.enforce([*earlier, self._folder])
+        if to_seal:
+            arrow.release_memory()
 
     @property
     def _folder(self) -> Path:
