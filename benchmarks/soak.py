@@ -42,7 +42,9 @@ def soak(folder: Path, seconds: float) -> list[tuple[float, int, int]]:
             time.sleep(0.001)
             rec.step(loss=0.5, samples=32)
             if time.monotonic() - began > seconds * (len(samples) + 1) / SAMPLES:
-                mebibytes = process.memory_info().rss / 2**20
+                memory = process.memory_info()
+                # Without the libraries' code, which the kernel loads and drops as it sees fit.
+                mebibytes = (memory.rss - memory.shared) / 2**20
                 samples.append((mebibytes, process.num_threads(), process.num_fds()))
                 print("{:.1f} MiB, {} threads, {} descriptors".format(*samples[-1]), flush=True)
                 if len(samples) == SAMPLES:
