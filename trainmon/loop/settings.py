@@ -18,6 +18,7 @@ from trainmon.notifying.setting import read_notify
 from trainmon.pushing.setting import read_push
 from trainmon.runtime.directory.layout import custom_directory
 from trainmon.runtime.inputs import OFF_WORDS, ON_WORDS, is_url, read_token, variable
+from trainmon.runtime.terminal.text import redacted
 
 logger = logging.getLogger("trainmon")
 
@@ -140,9 +141,7 @@ class Settings(BaseModel, frozen=True):
 
     def without_secrets(self, text: str) -> str:
         """For the text of the script's exceptions, which may quote its configuration."""
-        for url in sorted(self.secret_urls, key=len, reverse=True):
-            text = text.replace(url, "***")
-        return text
+        return redacted(text, self.secret_urls)
 
 
 def read_settings(**arguments: object) -> Settings:

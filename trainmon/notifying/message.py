@@ -4,11 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from trainmon.runtime.terminal.text import printable
+from trainmon.runtime.terminal.text import printable, redacted
 
 Level = Literal["info", "success", "warning", "failure"]
 
-_HIDDEN = "***"
 _MAX_LINE_CHARACTERS = 600
 _ZERO_WIDTH_SPACE = "\u200b"
 # Chat services find mentions and links even in plain text, or in text that Apprise has escaped.
@@ -30,9 +29,7 @@ class Message(NamedTuple):
         """Names and exceptions are anybody's text: they may hold a secret, markup or a mention."""
 
         def shown(text: str) -> str:
-            for secret in sorted(secrets, key=len, reverse=True):  # one may begin with another
-                text = text.replace(secret, _HIDDEN)
-            text = printable(" ".join(text.split()))
+            text = printable(" ".join(redacted(text, secrets).split()))
             return text[:_MAX_LINE_CHARACTERS] + "..." * (len(text) > _MAX_LINE_CHARACTERS)
 
         lines = [_START_OF_MARKUP.sub(rf"\g<0>{_ZERO_WIDTH_SPACE}", shown(x)) for x in self.lines]

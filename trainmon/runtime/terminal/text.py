@@ -1,6 +1,6 @@
 """A status in words, for the log, the bar and the command. What is unknown is left out."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from trainmon.core.intervals import format_duration, plural
 from trainmon.core.status import RUN_ME_AGAIN, Checkpoint, Finding, Status, StopReason, exit_code
@@ -29,6 +29,12 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def redacted(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):  # one may begin with another
+        text = text.replace(secret, "***")
+    return text
 
 
 def join(*parts: str | None, separator: str = ", ") -> str:
