@@ -118,6 +118,7 @@ class FrameworkSession(PlainLoop):
         if self._is_skipping:
             self._run.switch("startup")
         else:
+            self._run.tell_probes("data")
             self._run.timeline.fetch_began = self._run.clock()
 
     def end_fetch(self, batches: int, *, is_last: bool = False) -> None:
@@ -129,6 +130,7 @@ class FrameworkSession(PlainLoop):
         elif timeline.fetch_began is not None:
             timeline.data_seconds += run.clock() - timeline.fetch_began
             timeline.fetch_began = None
+            run.tell_probes("compute")
         run.position.batches += batches
         if is_last:
             run.position.stage, run.alarm.rung = "last_batch", True

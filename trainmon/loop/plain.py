@@ -98,7 +98,7 @@ class PlainLoop:
                 run.warn(f"many rounds of rec.steps() and no step yet: {CALL_STEP}", "no step")
 
     def batches(self, loader: Iterable[T], *, skip: Skip) -> Iterator[T]:
-        run, passes = self._run, self._passes
+        run, passes, probes = self._run, self._passes, self._run.probes
         position, timeline, control, clock = run.position, run.timeline, run.control, run.clock
         if self._epoch_ends_with in ("step", "next pass") and not control.stop_reason:
             self._end_epoch()
@@ -113,16 +113,21 @@ class PlainLoop:
             if control.stop_reason:
                 return
             last = this.first + last if last and this.shows_length else 0
+            run.tell_probes("data")
             timeline.fetch_began = began = clock()
             for batch in source if is_even or run.peers.size == 1 else self._join(source, this):
                 timeline.data_seconds += clock() - began
                 timeline.fetch_began = None
+                if probes:
+                    run.tell_probes("compute")
                 position.batches = drawn = position.batches + 1
                 if drawn == last:
                     position.stage, run.alarm.rung = "last_batch", True
                 yield batch
                 if control.stop_reason:  # only step() sets it, so never amid accumulation
                     return
+                if probes:
+                    run.tell_probes("data")
                 timeline.fetch_began = began = clock()
             timeline.data_seconds += clock() - began
         except RuntimeError:
@@ -148,6 +153,7 @@ class PlainLoop:
         with run.lock:
             run.position.reopen_body()  # a last step on the batches left over from accumulation
             run.timeline.end_pause_as_work(run.clock())
+        run.tell_probes("compute")
         run.alarm.ring()
 
     def after_step(self, now: float) -> Due:

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 from trainmon.core import events
 from trainmon.core.control import Control
 from trainmon.core.deadline import Deadline
+from trainmon.core.device import DeviceHealth, DeviceTime
 from trainmon.core.eta import Forecast
 from trainmon.core.findings import Findings
 from trainmon.core.intents import Kind
@@ -110,6 +111,9 @@ class Run:
         # Not read for each status: a system call costs a reader its turn with the GIL.
         self.host, self.host_memory_bytes = socket.gethostname(), process.resident_bytes()
         self.device: int | None = None
+        self.device_time, self.device_health = DeviceTime(), DeviceHealth()
+        # Each hears on the training thread of every phase that begins. Mostly there is none.
+        self.probes: list[Callable[[Phase], None]] = []
         self.peak_flops = settings.peak_flops
         self.update_deadline()
 
@@ -239,6 +243,11 @@ class Run:
             lasted = self.timeline.switch(pause, self.clock())
             if left == "other" and lasted:
                 self.forecast.add_pause("other", lasted, self.position.step)
+        self.tell_probes(pause or "compute")
+
+    def tell_probes(self, phase: Phase) -> None:
+        for probe in self.probes.copy():  # a probe may remove itself
+            probe(phase)
 
     @contextmanager
     def pausing(self, phase: Phase) -> Iterator[Pause]:
