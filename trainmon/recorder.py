@@ -13,6 +13,7 @@ from trainmon.core.intents import Kind
 from trainmon.core.intervals import Duration, Intervals, parse_every
 from trainmon.core.state import read_state
 from trainmon.core.status import Status, exit_code
+from trainmon.diagnosis.diagnosis import Diagnosis
 from trainmon.guard.guard import Guard
 from trainmon.guard.watch import Watch
 from trainmon.loop import resume
@@ -111,7 +112,8 @@ class Recorder:
         self._run = run = Run(checked, callbacks, clock or time.monotonic, 0.0 if clock else age)
         self._at_hand = run.for_the_fast_path()
         evaluator = Evaluator(run, evaluate, self._loop_type.scripted_evaluations)
-        extensions: list[Extension] = [watch_device, relieve_backlog, Log(log)]
+        self._diagnosis = Diagnosis()
+        extensions: list[Extension] = [watch_device, relieve_backlog, self._diagnosis, Log(log)]
         self._guard, self._stack = None, ExitStack()
         if checked.on_divergence != "off":
             run.watcher = watch = Watch(run)
@@ -136,6 +138,8 @@ class Recorder:
             self._stack.callback(self._loop.close)
             if self._guard:
                 self._stack.enter_context(self._guard.on_duty())
+            if self._run.peers.rank == 0:
+                self._stack.enter_context(self._diagnosis.meter.gathering_evidence())
             self._loop.open()
             self._run.begin()
             self._loop.start(weights_are_loaded=True)

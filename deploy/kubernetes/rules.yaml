@@ -160,6 +160,7 @@ spec:
             summary: "{{ $labels.run }} is at {{ $value | humanizePercentage }} of its usual speed"
             runbook: docs/runbook.md#trainmonthroughputdropped
 
+        # The finding knows whether a GPU was busy meanwhile. A run of an older release has none.
         - alert: TrainmonStarvedOfData
           expr: |
             max by (run) (
@@ -167,6 +168,7 @@ spec:
               / sum by (run, instance) (rate(trainmon_phase_seconds_total{phase=~"data|compute"}[5m]))
               > 0.3
               and on (run, instance) trainmon:live
+              unless on (run, instance) last_over_time(trainmon_finding{kind="input_bound"}[1m]) == 0
             )
           for: 15m
           labels: {severity: warning}

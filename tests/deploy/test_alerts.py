@@ -124,7 +124,13 @@ TROUBLE = {
     # The mean over five minutes passes 30% after 164 s.
     "starved": Case(
         "StarvedOfData",
-        process(data_seconds=lambda t: 0.55 * max(0, t - T)),
+        process(data_seconds=lambda t: 0.55 * max(0, t - T), finding=switch(T, "", "input_bound")),
+        17 * MINUTE + 45,
+        "gpt waits for data 55% of each step",
+    ),
+    "starved, in a release without findings": Case(
+        "StarvedOfData",
+        process(data_seconds=lambda t: 0.55 * max(0, t - T), finding=None),
         17 * MINUTE + 45,
         "gpt waits for data 55% of each step",
     ),
@@ -147,6 +153,7 @@ TROUBLE = {
 ORDERLY = ("completed", "data_exhausted", "requested", "time_limit", "signal")
 NO_TROUBLE = {
     "healthy": process(),
+    "the host waits for data while the GPU is busy": process(data_seconds=lambda t: 0.9 * t),
     **{f"{reason}, and its target stays": ends(reason) + down(T + TICK) for reason in ORDERLY},
     "preempted between two scrapes, and queued": process(end=T),
     "the same, and a network file system shows the target for another minute": (

@@ -151,3 +151,12 @@ def test_a_requeue_does_not_hide_a_finding_just_before_it():
 )
 def test_a_resumed_run_with_nothing_to_do_is_no_news(reason, counters, count):
     assert len(Story(restarts=1, counters=counters).titles(Ended(), stop_reason=reason)) == count
+
+
+def test_waiting_for_data_is_told_unless_it_is_known_already():
+    slowed, waiting = Finding("slowed", 300, "Slow."), Finding("input_bound", 300, "Waiting.")
+    [message] = Story().messages(Found(waiting))
+    assert (message.level, message.title) == ("warning", "gpt began to wait for data at step 300")
+    assert Story(restarts=1).titles(Found(waiting)) == []
+    both = Story(findings=(slowed, waiting)).titles(Found(slowed), Found(waiting))
+    assert both == ["gpt slowed down at step 300"]

@@ -15,7 +15,12 @@ LAG_SECONDS = 10.0  # for which it has to be, as the lag is estimated from sampl
 _SETTLING_SECONDS: dict[FindingKind, float] = {"stalled": 1, "straggler": 20, "will_not_fit": 60}
 _OVERDUE_SETTLING_SECONDS = 60.0  # the late save may be under way. A failed one is news at once
 
-_ABOUT_STEPS_TO_COME: tuple[FindingKind, ...] = ("straggler", "will_not_fit")
+_ABOUT_STEPS_TO_COME: tuple[FindingKind, ...] = (
+    "straggler",
+    "will_not_fit",
+    "slowed",
+    "input_bound",
+)
 
 
 @dataclass
@@ -57,12 +62,14 @@ class Findings:
         return [events.Recovered(announced)] if announced else []
 
     def examine(self, status: Status, failure: Failure | None, now: float) -> list[events.RunEvent]:
-        """For the findings that the figures show. The guard reports a divergence by itself."""
+        """For the findings that the figures show. The guard and the diagnosis report their own."""
         news = []
+        if status.stop_reason:  # these no longer matter, which is no recovery
+            self._cases |= {kind: _Case() for kind in _ABOUT_STEPS_TO_COME}
         for kind, message in self._messages(status, failure, now).items():
             case = self._cases[kind]
             if status.stop_reason and kind in _ABOUT_STEPS_TO_COME:
-                case.announced = message = None  # it no longer matters, which is no recovery
+                continue
             earlier = case.finding or case.announced
             since_step = min(earlier.since_step, status.step) if earlier else status.step
             if failure and kind == "save_failing":

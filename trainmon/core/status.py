@@ -36,7 +36,9 @@ EventKind = Literal[
     "rollback",
 ]
 # The gravest comes first.
-FindingKind = Literal["diverged", "stalled", "save_failing", "straggler", "will_not_fit"]
+FindingKind = Literal[
+    "diverged", "stalled", "save_failing", "straggler", "will_not_fit", "slowed", "input_bound"
+]
 
 PHASES: tuple[Phase, ...] = get_args(Phase)
 STOP_REASONS: tuple[StopReason, ...] = get_args(StopReason)

@@ -15,6 +15,7 @@ class Timeline:
         self.step_began = origin  # moved on by each pause, so that a step's time leaves it out
         self.fetch_began: float | None = None
         self.data_seconds = self.data_seconds_at_step = 0.0
+        self.opening_seconds = 0.0  # of the data's, those for the first batch of each pass
         self.pause: Phase | None = "startup"
         # Set-up inside the `with` is start-up if batches() comes next, and a step if step() does.
         self.undecided = True

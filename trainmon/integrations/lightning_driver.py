@@ -228,6 +228,7 @@ class FitDriver:
         trainer, session, self._fetcher = self._trainer, self._session, fetcher
         batches, accumulation = trainer.num_training_batches, trainer.accumulate_grad_batches
         session.begin_pass(
+            trainer.train_dataloader,
             None if math.isinf(batches) else batches,
             epoch=trainer.current_epoch,
             batches=self._epoch.batch_progress.current.ready,

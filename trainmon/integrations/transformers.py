@@ -161,11 +161,14 @@ class _Driver:
     def _run_epoch(self, plain: Method, **given: Any) -> None:
         session, epoch = self._session, given["epoch"]
         done = given["steps_trained_in_current_epoch"] if epoch == given["epochs_trained"] else 0
-        self._declared = given["steps_in_epoch"] if has_length(given["train_dataloader"]) else None
+        loader = given["train_dataloader"]
+        self._declared = given["steps_in_epoch"] if has_length(loader) else None
         self._fetched = done
         accumulation = self._trainer.args.gradient_accumulation_steps
         with self._attachment.detaching_on_error():
-            session.begin_pass(self._declared, epoch=epoch, batches=done, accumulation=accumulation)
+            session.begin_pass(
+                loader, self._declared, epoch=epoch, batches=done, accumulation=accumulation
+            )
             self._catch_up()
             session.skip_done_batches()
             plain(**given)

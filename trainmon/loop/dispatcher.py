@@ -15,9 +15,8 @@ from trainmon.loop.saver import Saver
 from trainmon.runtime.distributed.peers import RanksLostError
 from trainmon.runtime.grace import grace_in_force
 
-# With nothing due, a step still leaves the fast path this often; sooner where there are tensors
-# to read, or a deadline that depends on the pace.
-TICK_SECONDS = 30.0
+# A step leaves the fast path this often where there are tensors to read, or a deadline that
+# depends on the pace.
 QUICK_TICK_SECONDS = 0.5
 
 
@@ -51,7 +50,7 @@ class Dispatcher:
         alarm.rung = False  # first, so that what is asked from here on rings it again
         now, (at, step) = run.clock(), run.control.next_alarm()
         is_quick = run.scalars.sees_tensors or run.schedule.deadline
-        alarm.time = min(at, now + (QUICK_TICK_SECONDS if is_quick else TICK_SECONDS))
+        alarm.time = min(at, now + (QUICK_TICK_SECONDS if is_quick else run.tick_seconds))
         alarm.step = min(step, run.position.step + run.tick_steps)
         if run.peers.carried_out(now):
             alarm.ring()

@@ -95,10 +95,16 @@ class FrameworkSession(PlainLoop):
     # Training.
 
     def begin_pass(
-        self, declared: int | None, *, epoch: int, batches: int, accumulation: int | None
+        self,
+        loader: object,
+        declared: int | None,
+        *,
+        epoch: int,
+        batches: int,
+        accumulation: int | None,
     ) -> None:
         """`batches` of this epoch were done before a resume."""
-        self._pass = self._passes.begin(declared)
+        self._pass = self._passes.begin(loader, declared)
         self._pass.shows_length, self._first_batch = not batches, batches
         with self._run.lock:
             self._run.position.follow(epoch, batches, accumulation)

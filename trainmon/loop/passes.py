@@ -1,6 +1,7 @@
 """The one account of epochs and batches, for a plain loop and for a framework alike."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from trainmon.core.actions import Due
@@ -8,8 +9,11 @@ from trainmon.core.control import Boundary
 from trainmon.core.events import FoundComplete
 from trainmon.core.intents import Intents
 from trainmon.core.position import Position
+from trainmon.core.status import Phase
+from trainmon.core.timeline import Timeline
 from trainmon.loop.dispatcher import Dispatcher
 from trainmon.loop.run import Run
+from trainmon.runtime import loaders
 from trainmon.runtime.distributed.peers import world_size
 
 CALL_STEP = "call rec.step() once after each optimizer step"
@@ -27,13 +31,30 @@ class Pass:
     short_rank: int | None = None  # whose data ended first
 
 
+class _FirstWait:
+    """A probe that times the first fetch of a pass, in which a loader starts its workers."""
+
+    def __init__(self, timeline: Timeline, probes: list[Callable[[Phase], None]]) -> None:
+        self._timeline, self._probes, self._before = timeline, probes, 0.0
+
+    def expect(self) -> None:
+        self._before = self._timeline.data_seconds
+        self._probes.append(self)
+
+    def __call__(self, phase: Phase) -> None:
+        if waited := self._timeline.data_seconds - self._before:
+            self._timeline.opening_seconds += waited
+            self._probes.remove(self)
+
+
 class PassTracker:
     def __init__(self, run: Run, dispatcher: Dispatcher) -> None:
         self._run, self._dispatcher = run, dispatcher
         self.begun = 0
         self._stepless_batches = 0
+        self._first_wait = _FirstWait(run.timeline, run.probes)
 
-    def begin(self, declared: int | None, batch_size: int | None = None) -> Pass:
+    def begin(self, loader: object, declared: int | None, batch_size: int | None = None) -> Pass:
         run, position = self._run, self._run.position
         is_resumed = run.resumed_from is not None and not self.begun and not run.steps_here
         with run.lock:
@@ -50,6 +71,9 @@ class PassTracker:
                 f"{position.batches} of {declared or 'a stream'} may repeat or skip some samples"
             )
         self.begun += 1
+        run.workers = loaders.workers_of(loader)
+        if run.workers and self._first_wait not in run.probes:
+            self._first_wait.expect()
         first = 0 if is_resumed else position.batches
         return Pass(before, is_resumed, declared, first, run.steps_here)
 

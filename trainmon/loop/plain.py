@@ -105,7 +105,7 @@ class PlainLoop:
         if not passes.catch_up():
             return
         declared, is_even, is_exact = self._agree_on_length(loader)
-        this = passes.begin(declared, loaders.declared_batch_size(loader))
+        this = passes.begin(loader, declared, loaders.declared_batch_size(loader))
         number, last = passes.begun, declared if is_even and is_exact else None
         self._epoch_ends_with = self._epoch_ends_with or "next pass"
         try:

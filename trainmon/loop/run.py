@@ -32,12 +32,13 @@ from trainmon.loop.settings import Settings
 from trainmon.runtime import process
 from trainmon.runtime.distributed.peers import Peers
 from trainmon.runtime.history.backlog import SCALARS, Backlog
+from trainmon.runtime.loaders import Workers
 from trainmon.runtime.scalars import Scalars
 from trainmon.runtime.signals import Signals
 from trainmon.runtime.slurm import SlurmJob
 from trainmon.runtime.values import Counts
 
-TICK_STEPS = 4096
+TICK_STEPS, TICK_SECONDS = 4096, 30.0
 
 
 class Watcher(Protocol):
@@ -84,7 +85,8 @@ class Run:
         self.started_timestamp = time.time() - age
         self.lock = threading.RLock()
         self.alarm = Alarm()
-        self.tick_steps = TICK_STEPS  # with nothing due, a step leaves the fast path this often
+        # With nothing due, a step still leaves the fast path this often.
+        self.tick_steps, self.tick_seconds = TICK_STEPS, TICK_SECONDS
         self.thread: int | None = None  # the training thread, once the run is entered
 
         self.timeline = Timeline(origin=clock() - age)
@@ -114,6 +116,8 @@ class Run:
         self.device_time, self.device_health = DeviceTime(), DeviceHealth()
         # Each hears on the training thread of every phase that begins. Mostly there is none.
         self.probes: list[Callable[[Phase], None]] = []
+        self.workers: Workers | None = None  # of the latest pass's loader
+        self.is_profiled = False
         self.peak_flops = settings.peak_flops
         self.update_deadline()
 

@@ -50,6 +50,10 @@ class News:
                 # One that is found before this process has taken a step came with the checkpoint.
                 if not status.restarts or stamped.step != status.step - status.counters.steps:
                     self._untold["diverged"] = _Untold(event, now + VERDICT_SECONDS)
+            case Found(finding) if finding.kind == "input_bound":
+                # It was told of before the restart, or else as the slowdown that it came with.
+                if not (status.restarts or any(f.kind == "slowed" for f in status.findings)):
+                    self._untold["input_bound"] = _Untold(event, now)
             case Found(finding):
                 # A job that requeues itself is not meant to fit, and a resumed one was told before.
                 is_routine = status.restarts > 0 or self._comes_back(status)

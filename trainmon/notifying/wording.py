@@ -16,14 +16,17 @@ _TROUBLES: dict[FindingKind, str] = {
     "save_failing": "is failing to save",
     "straggler": "has a slow rank",
     "will_not_fit": "will not finish in time",
+    "slowed": "slowed down",
+    "input_bound": "began to wait for data",
 }
+_GRAVE = "diverged", "stalled", "save_failing"
 
 
 def found(finding: Finding, status: Status, page: str | None) -> Message:
     is_divergence = finding.kind == "diverged"
     title = f"{status.name} {_TROUBLES[finding.kind]} at step {finding.since_step}"
     checkpoint = _last_good(status) if is_divergence else _last(status)
-    level: Level = "warning" if finding.kind in ("straggler", "will_not_fit") else "failure"
+    level: Level = "failure" if finding.kind in _GRAVE else "warning"
     return Message(level, title, [finding.message, checkpoint, *_where(status, page)])
 
 

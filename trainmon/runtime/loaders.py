@@ -2,11 +2,26 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 _HOLDERS = "base_dataloader", "batch_sampler", "sampler", "dataset", "transform"
+
+
+@dataclass(frozen=True)
+class Workers:
+    count: int
+    persist: bool
+
+
+def workers_of(loader: object) -> Workers | None:
+    """None unless it is a DataLoader, or wraps one."""
+    loader = unwrapped(loader)
+    loader = getattr(loader, "base_dataloader", loader)
+    count = getattr(loader, "num_workers", None)
+    return Workers(count, has_persistent_workers(loader)) if type(count) is int else None
 
 
 def declared_length(loader: Any) -> int | None:

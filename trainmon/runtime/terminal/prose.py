@@ -22,6 +22,8 @@ _FINDINGS: dict[FindingKind, tuple[int, str]] = {
     "save_failing": (logging.DEBUG, "saving again after the trouble"),
     "straggler": (logging.WARNING, "the ranks are even again after the lag"),
     "will_not_fit": (logging.INFO, "on time for the deadline again after the shortfall"),
+    "slowed": (logging.WARNING, "back at the usual pace after the slowdown"),
+    "input_bound": (logging.WARNING, "the data keeps up again after the waiting"),
 }
 
 

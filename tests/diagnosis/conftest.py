@@ -1,0 +1,3 @@
+from tests.loop.conftest import recorder, train, warnings
+
+__all__ = ["recorder", "train", "warnings"]

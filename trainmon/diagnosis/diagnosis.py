@@ -1,0 +1,135 @@
+"""The extension that keeps the findings `slowed` and `input_bound` current."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from trainmon.core.commands import first_problem
+from trainmon.core.intents import Intents
+from trainmon.core.intervals import format_duration
+from trainmon.core.status import FindingKind
+from trainmon.diagnosis import causes
+from trainmon.diagnosis.causes import Case
+from trainmon.diagnosis.host import usable_cores
+from trainmon.diagnosis.meter import Meter
+from trainmon.diagnosis.rule import Rule, Spell
+from trainmon.diagnosis.stretch import Stretch, total
+from trainmon.loop.run import TICK_SECONDS, Run
+
+_Sum = Annotated[float, Field(ge=0, le=1e30)]
+
+
+class _Memory(BaseModel):
+    """What a checkpoint carries to the next process: its latest steps."""
+
+    ranks: int = 1
+    steps: _Sum = 0
+    seconds: _Sum = 0
+    waited_seconds: _Sum = 0
+    work: _Sum = 0
+
+    @property
+    def stretch(self) -> Stretch:
+        return Stretch(self.steps, self.seconds, self.waited_seconds, self.work)
+
+
+class Diagnosis:
+    """Every rank keeps its pace, as any rank's state may be stored. Only rank 0 reports."""
+
+    name = "pace"
+
+    def __init__(self) -> None:
+        self.meter = Meter()
+        self._rule, self._memory = Rule(), _Memory()
+        self._has_begun = False
+        self._onsets: dict[FindingKind, int] = {}
+
+    def __call__(self, run: Run, intents: Intents) -> None:
+        if run.control.stop_reason:
+            return
+        if not self._has_begun and run.steps.count:
+            self._begin(run)
+        if (new := self.meter.read(run)) and self._rule.add(new) and run.peers.rank == 0:
+            self._report(run, "slowed", self._rule.slowed)
+            self._report(run, "input_bound", self._rule.waiting)
+        run.tick_seconds = min(self._rule.seconds_to_next_block, TICK_SECONDS)
+
+    def state_dict(self) -> dict[str, Any]:
+        latest = self._rule.latest
+        own = _Memory(ranks=self._memory.ranks, **latest._asdict())
+        # A process that was too short to learn a pace passes on the one that it was given.
+        return (own if own.steps else self._memory).model_dump()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        try:
+            self._memory = _Memory.model_validate(state)
+        except ValidationError as error:
+            problem = first_problem(error.errors())
+            raise ValueError(f"the trainmon state is damaged at its pace: {problem}") from None
+
+    def _begin(self, run: Run) -> None:
+        """Only now is the number of ranks known. With another one, the pace is another."""
+        self._has_begun, memory = True, self._memory
+        if memory.ranks != run.peers.size:
+            self._memory = _Memory(ranks=run.peers.size)
+        elif memory.steps and memory.seconds:
+            self._rule.go_on_from(memory.stretch)
+
+    def _report(self, run: Run, kind: FindingKind, spell: Spell | None) -> None:
+        message, since = None, 0
+        if spell:
+            onset = round(max(run.position.step - spell.steps, run.first_step)) + 1
+            since = self._onsets.setdefault(kind, onset)
+            describe = _slowed if kind == "slowed" else _input_bound
+            message = describe(_case(run, spell, since), since)
+        else:
+            self._onsets.pop(kind, None)
+        with run.lock:
+            run.outputs.post(run.findings.report(kind, message, since, run.clock()))
+
+
+def _case(run: Run, spell: Spell, since_step: int) -> Case:
+    now, planned = total(spell.parts).per_step(), run.position.planned_steps()
+    ranks, is_since_restart = run.peers.summary, 0 < run.first_step == since_step - 1
+    usual = spell.usual.per_step() if spell.usual else now
+    load = now.load_over(usual)
+    return Case(
+        usual=usual._replace(
+            seconds=load * usual.seconds, waited_seconds=load * usual.waited_seconds
+        ),
+        now=now,
+        parts=spell.parts,
+        seconds_left=max(0, planned - run.position.step) * now.seconds if planned else None,
+        workers=run.workers,
+        cores=usable_cores(),
+        slowest=ranks.slowest if ranks else None,
+        gpu=run.device_health,
+        restarted_on=run.host if is_since_restart else None,
+    )
+
+
+def _slowed(case: Case, since_step: int) -> str:
+    before, now = case.usual.seconds, case.now.seconds
+    return (
+        f"Since step {since_step}, a step takes {format_duration(now)} in place of "
+        f"{format_duration(before)} ({now / before - 1:.0%} longer, mostly in the phase "
+        f"'{'data' if case.is_in_data else 'compute'}'), {_cost(case, now - before)}; "
+        f"{causes.slowdown(case)}."
+    )
+
+
+def _input_bound(case: Case, since_step: int) -> str:
+    now = case.now
+    return (
+        f"Since step {since_step}, {now.waited_seconds / now.seconds:.0%} of each step of "
+        f"{format_duration(now.seconds)} is spent waiting in the phase 'data', "
+        f"{_cost(case, now.waited_seconds)}; {causes.loader(case)}."
+    )
+
+
+def _cost(case: Case, seconds_per_step: float) -> str:
+    share = seconds_per_step / case.now.seconds
+    if case.seconds_left is None:
+        return f"which costs {round(60 * share)} minutes in each hour"
+    return f"which delays the finish by {format_duration(round(share * case.seconds_left))}"
