@@ -215,21 +215,22 @@ class Recorder:
         position = self._run.position
         return ((position.batches - 1, batch) for batch in batches) if numbered else batches
 
-    def step(self, /, *, samples: Any = None, tokens: Any = None, **scalars: Any) -> Due:
+    def step(
+        self, /, *, loss: Any = None, samples: Any = None, tokens: Any = None, **scalars: Any
+    ) -> Due:
         """Call it once per optimizer step, after the scheduler: a save may happen inside it."""
         # The fast path: it stores a few numbers and compares them with the alarm, nothing more.
         clock, timeline, position, alarm, open_scalars, rows = self._at_hand
         if timeline.pause:
             self._loop.before_step()
         step = position.step + 1
-        for name in scalars:
-            if (
-                type(value := scalars[name]) is float
-                and (noted := open_scalars.get(name)) is not None
-            ):
-                noted += step, value
-            else:
-                self._run.scalars.put(name, value, step)
+        # `loss` is a scalar like any other. It has a name here, as that makes the call cheaper.
+        if type(loss) is float and (noted := open_scalars.get("loss")) is not None:
+            noted += step, loss
+        elif loss is not None:
+            self._run.scalars.put("loss", loss, step)
+        if scalars:
+            self._run.scalars.put_all(scalars, step)
         # Larger counts are checked in convert(): Python compares small integers faster.
         if samples is not None and (type(samples) is not int or not 0 <= samples < 10**9):
             samples = self._run.sample_counts.convert(samples)

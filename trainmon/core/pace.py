@@ -82,6 +82,10 @@ class Pace:
 
     def _warm_up(self, durations: list[float]) -> int:
         """Returns how many of the steps belong to warm-up."""
+        if (elapsed := self._warm_up_seconds + sum(durations)) < min(WARM_UP)[0]:
+            self._warm_up_steps += len(durations)
+            self._warm_up_seconds = elapsed
+            return len(durations)
         for count, duration in enumerate(durations, 1):
             self._warm_up_steps += 1
             self._warm_up_seconds += duration

@@ -99,6 +99,13 @@ class Scalars:
             if is_of_step:
                 self.open[name] = noted
 
+    def put_all(self, values: dict[str, Any], step: int) -> None:
+        for name, value in values.items():
+            if type(value) is float and (noted := self.open.get(name)) is not None:
+                noted += step, value
+            else:
+                self.put(name, value, step)
+
     def record(self, name: str, value: Any, step: int) -> None:
         """Like `put`, but a step may get the name again, and then the later value stands."""
         self._may_repeat.add(name)  # first, as another thread may fold at any moment
