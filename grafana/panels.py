@@ -22,6 +22,7 @@ DATASOURCE = style.DataSourceRef(type_val="prometheus", uid="${datasource}")
 
 # Grafana's names for units.
 COUNT, NUMBER, RATIO, SECONDS, BYTES = "locale", "none", "percentunit", "s", "bytes"
+WATTS, CELSIUS = "watt", "celsius"
 DURATION, MOMENT, TEXT = "dtdhms", "dateTimeAsLocalNoDateIfToday", "string"
 
 # The values of the label `state`, in the words of the live page.

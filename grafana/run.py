@@ -8,6 +8,7 @@ from grafana_foundation_sdk.models.common import BigValueTextMode
 from grafana.frame import frame, label_variable
 from grafana.panels import (
     BYTES,
+    CELSIUS,
     COUNT,
     DATASOURCE,
     DURATION,
@@ -17,6 +18,7 @@ from grafana.panels import (
     RATIO,
     SECONDS,
     TEXT,
+    WATTS,
     banded,
     chart,
     figure,
@@ -51,6 +53,7 @@ def build() -> Dashboard:
         "Time left": time_left(),
         "Saves and evaluations": saves(),
         "Ranks and memory": ranks_and_memory(),
+        "GPU": gpu(),
     }
     for title, panels in sections.items():
         board.with_row(Row(title))
@@ -306,6 +309,53 @@ def ranks_and_memory() -> list[Any]:
         .no_value("Needs CUDA")
         .span(12),
     ]
+
+
+def gpu() -> list[Any]:
+    charts = [
+        chart(
+            "GPU time",
+            "On rank 0: the share with a kernel running, and the share idle while a batch is due.",
+            RATIO,
+            {
+                "In use": run.now("device_utilization_ratio"),
+                "Starved of data": run.now("device_starved_ratio"),
+            },
+        ).max(1),
+        chart(
+            "GPU power",
+            "What rank 0's card draws.",
+            WATTS,
+            {"Power": run.now("device_power_watts")},
+        ),
+        chart(
+            "GPU temperature",
+            "Of the chip on rank 0's card.",
+            CELSIUS,
+            {"Temperature": run.now("device_temperature_celsius")},
+        ),
+        chart(
+            "GPU clock",
+            "The clock rate of rank 0's card, over its highest.",
+            RATIO,
+            {"Clock": run.now("device_clock_ratio")},
+        ),
+        stacked(
+            chart(
+                "GPU throttling",
+                "1 for each reason that holds the clock down. A busy card often has sw_power_cap.",
+                COUNT,
+                {"{{reason}}": run.now("device_throttled", "reason")},
+            )
+        ),
+        chart(
+            "GPU allocator retries",
+            "How often a second rank 0's allocator empties its cache, which waits for the GPU.",
+            NUMBER,
+            {"Retries": run.rate("device_allocator_retries_total")},
+        ),
+    ]
+    return [panel.min(0).no_value("Needs CUDA") for panel in charts]
 
 
 def annotations() -> list[AnnotationQuery]:

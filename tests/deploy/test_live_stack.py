@@ -24,7 +24,6 @@ from tests.support import eventually, free_port, program
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("live-stack")]
 
-NEEDS_A_GPU = {"GPU memory"}
 NEEDS_A_DIVERGENCE = {"Divergence"}  # test_through_ui.py has one
 ALL_IS_KNOWN = """
     count_over_time(trainmon_last_evaluation_duration_seconds{run="demo"}[1m]) > 3
@@ -176,7 +175,7 @@ def test_a_stalled_demo_pages_through_alertmanager(stack):
 @pytest.mark.parametrize("board", ["run", "fleet"])
 def test_every_panel_has_data(stack, board):
     for (title, letter), target in targets(board).items():
-        found = stack.series(target, "gpu" if title in NEEDS_A_GPU else "demo")
+        found = stack.series(target, "gpu" if title.startswith("GPU") else "demo")
         assert bool(found) != (title in NEEDS_A_DIVERGENCE), (title, letter)
         for labels, values in found:
             assert any(map(math.isfinite, values)), (title, letter)

@@ -22,7 +22,7 @@ SIGNED = {"Authorization": f"Bearer {TOKEN}"}
 
 NEW = Status(name="tiny-gpt", run_id="5f3a", host="node1", timestamp_seconds=1e9, phase="startup")
 
-_RANKS = (RankStatus(0, "node1", 0.0, 0.01), RankStatus(1, "node2", 0.04, 0.03))
+_RANKS = (RankStatus(0, "node1", 0.0, 0.01), RankStatus(1, "node2", 0.04, 0.03, 0.01, 0.04))
 FULL = dataclasses.replace(
     NEW,
     job_id="4711",
@@ -69,6 +69,12 @@ FULL = dataclasses.replace(
     host_memory_bytes=2**30,
     device_allocated_bytes=2**33,
     device_reserved_bytes=2**34,
+    device_starved_ratio=0.02,
+    device_utilization_ratio=0.97,
+    device_power_watts=612.5,
+    device_temperature_celsius=71.0,
+    device_clock_ratio=0.9,
+    device_throttle_reasons=("sw_power_cap",),
     counters=Counters(
         steps=200,
         samples=6400,
@@ -78,6 +84,7 @@ FULL = dataclasses.replace(
         checkpoints={"time": 1, "request": 1},
         checkpoint_failures=1,
         evaluations=2,
+        allocator_retries=3,
     ),
     events=(Event("save", 1120, 1e9 - 21, "saved step 1120"),),
 )

@@ -63,7 +63,17 @@ def test_openmetrics_has_every_metric_and_each_series_names_the_run(client):
 
 def test_what_is_unknown_is_absent():
     names = {sample.name for sample in samples(NEW)}
-    unknown = ("eta_", "deadline", "last_", "tokens", "samples", "rank", "window", "bytes")
+    unknown = (
+        "eta_",
+        "deadline",
+        "last_",
+        "tokens",
+        "samples",
+        "rank",
+        "window",
+        "bytes",
+        "device",
+    )
     assert [name for name in names if any(word in name for word in unknown)] == []
     assert names & {"trainmon_global_step", "trainmon_progress_ratio"} == {"trainmon_global_step"}
 

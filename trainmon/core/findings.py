@@ -162,7 +162,13 @@ def _lag(status: Status) -> str | None:
     if slowest.lag_seconds <= share:
         return None
     extra_wait = slowest.data_wait_seconds - status.ranks.data_wait_min_seconds
+    if slowest.device_starved_seconds is not None:
+        extra_wait = min(extra_wait, slowest.device_starved_seconds)
     culprit = "its loader and its disk" if extra_wait > share else "what else runs on that host"
+    if (slowest.device_lag_seconds or 0.0) > max(share, extra_wait):
+        reasons = ", ".join(slowest.device_throttle_reasons)
+        culprit = "its GPU, which is slower than the others"
+        culprit += f" and throttled ({reasons})" if reasons else ""
     return (
         f"Rank {slowest.rank} on {slowest.host} is {format_duration(slowest.lag_seconds)} behind "
         f"in each step of {format_duration(status.seconds_per_step)}; look at {culprit}."

@@ -107,6 +107,7 @@ class Counters:
     checkpoints: Mapping[Trigger, int] = field(default_factory=FrozenDict)
     checkpoint_failures: int = 0
     evaluations: int = 0
+    allocator_retries: int | None = None  # times that CUDA's cache was emptied to find memory
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,9 @@ class RankStatus:
     host: str
     lag_seconds: float  # per step, behind the median rank
     data_wait_seconds: float  # per step
+    device_starved_seconds: float | None = None  # per step: the part of that wait with an idle GPU
+    device_lag_seconds: float | None = None  # per step: the lag that a slower GPU comes to
+    device_throttle_reasons: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -191,6 +195,12 @@ class Status:
     host_memory_bytes: int | None = None  # resident
     device_allocated_bytes: int | None = None
     device_reserved_bytes: int | None = None
+    device_starved_ratio: float | None = None  # of the GPU's time: idle, while the host fetches
+    device_utilization_ratio: float | None = None
+    device_power_watts: float | None = None
+    device_temperature_celsius: float | None = None
+    device_clock_ratio: float | None = None  # of the highest clock rate
+    device_throttle_reasons: tuple[str, ...] | None = None  # empty while nothing holds it back
 
     counters: Counters = Counters()
     events: tuple[Event, ...] = ()  # the latest few, oldest first

@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 from trainmon.core.events import Progress
 from trainmon.core.intents import Intents, of_kind
 from trainmon.core.status import Status
+from trainmon.loop.device import start_watch
 from trainmon.loop.run import Run
 from trainmon.loop.snapshot import snapshot
 from trainmon.runtime import cuda
@@ -38,6 +39,8 @@ def watch_device(run: Run, intents: Intents) -> None:
     if run.device is None and (device := cuda.current_device()) is not None:
         run.peak_flops = run.peak_flops or cuda.peak_flops(cuda.device_name(device))
         run.device = device
+    if watch := start_watch(run):
+        watch.look()
 
 
 def relieve_backlog(run: Run, intents: Intents) -> None:

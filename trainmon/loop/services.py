@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from trainmon.core.events import Ended, Started
 from trainmon.core.status import RUN_ME_AGAIN, exit_code
+from trainmon.loop.device import start_watch, stop_watch
 from trainmon.loop.publisher import Publisher
 from trainmon.loop.run import Run
 from trainmon.loop.settings import warn_of_mistaken_variables
@@ -72,6 +73,9 @@ class Services:
             run.name, run.id, run.process_id = run.peers.share([run.name, run.id, run.process_id])
             watchdog = Watchdog(run, self._end)
             self._tickers.enter_context(Ticker("watchdog", WATCHDOG_SECONDS, watchdog.look))
+            self._tickers.callback(stop_watch, run)
+            if run.peers.size > 1 and (watch := start_watch(run)):
+                watch.hook_optimizers()  # before the first step, at which torch.compile looks
 
     def stop(self, *, linger: bool) -> None:
         with self._stack:

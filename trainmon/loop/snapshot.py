@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from trainmon.core.eta import Eta
 from trainmon.core.status import Counters, FrozenDict, Status
+from trainmon.loop.device import watch_of
 from trainmon.loop.run import Run
 from trainmon.runtime import cuda
 from trainmon.runtime.distributed.peers import Share, add_known
@@ -30,7 +31,7 @@ def snapshot(run: Run) -> Status:
         productive = run.productive_seconds()
         mean = steps.mean_seconds()
         p50, p95, longest = steps.percentile_seconds(0.5, 0.95, 1)
-        job = job_share(run)
+        job, health = job_share(run), run.device_health
         eta = _eta(run, now, step, planned_steps)
         status = Status(
             name=run.name,
@@ -90,6 +91,12 @@ def snapshot(run: Run) -> Status:
             host_memory_bytes=run.host_memory_bytes,
             device_allocated_bytes=allocated,
             device_reserved_bytes=reserved,
+            device_starved_ratio=run.device_time.starved_ratio,
+            device_utilization_ratio=health.utilization_ratio,
+            device_power_watts=health.power_watts,
+            device_temperature_celsius=health.temperature_celsius,
+            device_clock_ratio=health.clock_ratio,
+            device_throttle_reasons=health.throttle_reasons,
             counters=Counters(
                 steps=steps.count,
                 samples=job.samples,
@@ -99,6 +106,7 @@ def snapshot(run: Run) -> Status:
                 checkpoints=FrozenDict(saves.counts),
                 checkpoint_failures=saves.failures,
                 evaluations=control.evaluations.count,
+                allocator_retries=health.allocator_retries,
             ),
         )
         run.outputs.post(run.findings.examine(status, saves.failing, now))
@@ -115,6 +123,8 @@ def freeze(run: Run) -> Status:
 def report(run: Run) -> "Report":
     from trainmon.core.stragglers import Report  # one process alone has no need of NumPy
 
+    timed, health, watch = run.device_time, run.device_health, watch_of(run)
+    optimizer = watch.optimizer if watch else None
     with run.lock:
         run.fold()
         return Report(
@@ -123,6 +133,13 @@ def report(run: Run) -> "Report":
             step_seconds=run.steps.percentile_seconds(0.5)[0],
             data_seconds=run.timeline.data_seconds,
             **_own_share(run)._asdict(),
+            timed_steps=timed.steps,
+            starved_seconds=None if timed.starved_ratio is None else timed.starved_seconds,
+            optimizer_seconds=optimizer.seconds if optimizer else None,
+            optimizer_parameters=optimizer.parameters if optimizer else None,
+            utilization_ratio=health.utilization_ratio,
+            clock_ratio=health.clock_ratio,
+            throttle_reasons=health.throttle_reasons or (),
         )
 
 

@@ -19,10 +19,25 @@ _PEAK_TERAFLOPS = {
 }
 
 
+def is_started() -> bool:
+    """False until the user's code has used CUDA, and in a forked child."""
+    try:
+        return bool(_cuda() and _cuda().is_initialized())
+    except Exception:
+        return False
+
+
 def current_device() -> int | None:
-    """None until the user's code has used CUDA."""
     with suppress(Exception):
-        return int(_cuda().current_device()) if _cuda() and _cuda().is_initialized() else None
+        return int(_cuda().current_device()) if is_started() else None
+    return None
+
+
+def fullest_device() -> int | None:
+    """The one whose tensors take the most memory. A model need not be on the current device."""
+    with suppress(Exception):
+        held = [memory_bytes(device)[0] or 0 for device in range(_cuda().device_count())]
+        return held.index(max(held)) if any(held) else None
     return None
 
 
@@ -32,6 +47,19 @@ def memory_bytes(device: int) -> tuple[int | None, int | None]:
         stats = _cuda().memory_stats_as_nested_dict(device)
         return stats["allocated_bytes"]["all"]["current"], stats["reserved_bytes"]["all"]["current"]
     return None, None
+
+
+def allocator_retries(device: int) -> int | None:
+    with suppress(Exception):
+        return int(_cuda().memory_stats_as_nested_dict(device)["num_alloc_retries"])
+    return None
+
+
+def device_uuid(device: int) -> str | None:
+    """Without NVML's prefix. PyTorch 2.4 does not tell."""
+    with suppress(Exception):
+        return str(_cuda().get_device_properties(device).uuid)
+    return None
 
 
 def device_name(device: int) -> str:
@@ -45,6 +73,23 @@ def peak_flops(name: str) -> float | None:
         return None
     peaks = (peak for model, peak in _PEAK_TERAFLOPS.items() if re.search(rf"{model}\b", name))
     return next((1e12 * peak for peak in peaks), None)
+
+
+def is_capturing() -> bool:
+    """Then an event would become part of a CUDA graph, and a query would ruin the capture."""
+    return bool(_cuda().is_current_stream_capturing())
+
+
+def record(device: int, reused: Any = None) -> Any:
+    """An event that takes the time once the work that is queued now has been done."""
+    event = reused or _cuda().Event(enable_timing=True)
+    event.record(_cuda().current_stream(device))
+    return event
+
+
+def seconds_between(first: Any, second: Any) -> float:
+    """Both events must have been reached. On two streams, they may be so in either order."""
+    return max(0.0, float(first.elapsed_time(second)) / 1000)
 
 
 class Download:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+from trainmon.core.device import THROTTLE_REASONS
 from trainmon.core.status import FINDING_KINDS, PHASES, STOP_REASONS, TRIGGERS, RankStatus, Status
 from trainmon.version import __version__
 
@@ -47,6 +48,12 @@ def state_set(
 
 def _each_rank(status: Status) -> dict[tuple[int, str], RankStatus]:
     return {(r.rank, r.host): r for r in status.ranks.each} if status.ranks else {}
+
+
+def _throttled(status: Status) -> dict[str, int] | None:
+    if (reasons := status.device_throttle_reasons) is None:
+        return None
+    return {reason: int(reason in reasons) for reason in (*THROTTLE_REASONS, *reasons)}
 
 
 _RUN = (
@@ -288,6 +295,11 @@ _RANKS = (
         lambda s: s.ranks and s.ranks.slowest.lag_seconds,
     ),
     gauge(
+        "trainmon_slowest_rank_device_lag_seconds",
+        "The lag that a GPU slower than the median one comes to on that rank, per step.",
+        lambda s: s.ranks and s.ranks.slowest.device_lag_seconds,
+    ),
+    gauge(
         "trainmon_data_wait_seconds",
         "Time per step from asking for a batch to having it: the min, median and max over ranks.",
         lambda s: (
@@ -318,6 +330,31 @@ _MEMORY = (
     gauge("trainmon_host_memory_bytes", "Resident memory of the process that serves."),
     gauge("trainmon_device_allocated_bytes", "CUDA memory that its tensors occupy."),
     gauge("trainmon_device_reserved_bytes", "CUDA memory that its allocator holds."),
+    counter(
+        "trainmon_device_allocator_retries_total",
+        "Times that its allocator emptied its cache to find CUDA memory, in this process.",
+        lambda s: s.counters.allocator_retries,
+    ),
+)
+
+_GPU = (
+    gauge(
+        "trainmon_device_starved_ratio",
+        "The share of the last half minute of steps in which the GPU was idle during a fetch.",
+    ),
+    gauge(
+        "trainmon_device_utilization_ratio",
+        "The share of NVML's latest sample period in which a kernel of any process ran.",
+    ),
+    gauge("trainmon_device_power_watts", "The power that the card draws."),
+    gauge("trainmon_device_temperature_celsius", "The temperature of the card's chip."),
+    gauge("trainmon_device_clock_ratio", "The clock rate of its cores, over their highest."),
+    gauge(
+        "trainmon_device_throttled",
+        "1 while the clock is held down for this reason, and else 0.",
+        _throttled,
+        ("reason",),
+    ),
 )
 
 TOPICS: Mapping[str, tuple[Metric, ...]] = {
@@ -329,5 +366,6 @@ TOPICS: Mapping[str, tuple[Metric, ...]] = {
     "Restarts": _RESTARTS,
     "Ranks": _RANKS,
     "Memory": _MEMORY,
+    "The GPU of rank 0": _GPU,
 }
 METRICS: tuple[Metric, ...] = tuple(metric for topic in TOPICS.values() for metric in topic)

@@ -2,7 +2,7 @@
 
 import { byId, fill, html } from "./dom.js";
 import { findingOf } from "./findings.js";
-import { bytes, duration, number } from "./format.js";
+import { bytes, duration, joined, number, percent } from "./format.js";
 
 const COMMIT_DIGITS = 12;
 
@@ -18,6 +18,17 @@ export function showDetails({ status, events }, origin) {
       Tokens: number(status.tokens),
       "Host memory": bytes(status.host_memory_bytes),
       "Device memory": bytes(status.device_allocated_bytes),
+      "GPU in use": percent(status.device_utilization_ratio),
+      "GPU starved of data": percent(status.device_starved_ratio),
+      "GPU power and heat": joined(
+        whole(status.device_power_watts, "W"),
+        whole(status.device_temperature_celsius, "°C"),
+      ),
+      "GPU clock": joined(
+        percent(status.device_clock_ratio),
+        status.device_throttle_reasons?.join(", "),
+      ),
+      "Allocator retries": number(status.counters?.allocator_retries || null),
       "Slowest rank":
         slowest && `${slowest.rank} on ${slowest.host}, ${duration(slowest.lag_seconds)} behind`,
       // After a divergence, the banner names the one to go on from.
@@ -40,6 +51,8 @@ function lastCheckpoint({ last_checkpoint: last, checkpoint }, events) {
   const wrote = ({ step, path }) => step === last?.step && path;
   return last?.path ?? checkpoint?.path ?? events.findLast(wrote)?.path;
 }
+
+const whole = (value, unit) => value != null && `${Math.round(value)} ${unit}`;
 
 /** As a shell needs it, so that the command can be pasted. */
 const quoted = (word) =>
