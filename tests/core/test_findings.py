@@ -14,8 +14,8 @@ OVERDUE = {"save_interval_seconds": 600.0, "unsaved_seconds": 1261.0, "unsaved_s
 SHORT = {"finishes_before_deadline": False, "eta_high_seconds": 420.0, "deadline_seconds": 400.0}
 
 
-def lagging(lag_seconds=0.21, data_wait_seconds=0.1):
-    ranks = Ranks(RankStatus(3, "node9", lag_seconds, data_wait_seconds), 0.1, 0.1, 0.1)
+def lagging(lag_seconds=0.21, data_wait_seconds=0.1, **device):
+    ranks = Ranks(RankStatus(3, "node9", lag_seconds, data_wait_seconds, **device), 0.1, 0.1, 0.1)
     return {"ranks": ranks, "seconds_per_step": 1.0}
 
 
@@ -70,6 +70,18 @@ def run():
             lagging(data_wait_seconds=0.31),
             "straggler",
             "Rank 3 on node9 is 210ms behind in each step of 1s; look at its loader and its disk.",
+        ),
+        (
+            lagging(data_wait_seconds=0.9, device_starved_seconds=0.0),
+            "straggler",
+            "Rank 3 on node9 is 210ms behind in each step of 1s; "
+            "look at what else runs on that host.",
+        ),
+        (
+            lagging(device_lag_seconds=0.21, device_throttle_reasons=("hw_slowdown",)),
+            "straggler",
+            "Rank 3 on node9 is 210ms behind in each step of 1s; "
+            "look at its GPU, which is slower than the others and throttled (hw_slowdown).",
         ),
         (
             SHORT,

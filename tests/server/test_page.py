@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
@@ -13,6 +14,7 @@ import pytest
 from playwright.sync_api import expect
 
 import trainmon
+from tests.server.fake_run import NEW, FakeRun
 from tests.server.findings import STALL
 from tests.server.pages import card, click, open_live, serving
 from tests.support import eventually, free_port
@@ -280,6 +282,19 @@ def test_the_badge_gives_the_verdict(page, fields, label):
         page.goto(server.url)
         expect(page.locator("#health")).to_have_text(label)
         page.close()
+
+
+def test_the_details_give_what_the_gpu_says_and_no_more(page):
+    figures = {
+        "device_starved_ratio": 0.0,
+        "device_power_watts": 312.4,
+        "device_clock_ratio": 0.5,
+        "device_throttle_reasons": ("sw_power_cap", "hw_slowdown"),
+    }
+    with FakeRun(replace(NEW, **figures)).server() as server:
+        page.goto(server.url)
+        shown = ["0%", "312 W", "50% · sw_power_cap, hw_slowdown"]
+        expect(page.locator("#details dd")).to_have_text(shown)
 
 
 def test_stop_on_a_run_that_cannot_save_says_first_what_will_be_lost(page, clock):
