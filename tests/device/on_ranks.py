@@ -6,6 +6,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from torch._dynamo.utils import counters  # before the simulation, which it would refuse
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from tests.device.simulation import Gpu, Loader
@@ -68,11 +69,8 @@ def job(*, slowdown=1, wait=0.0, host_seconds=0.0, syncs=False, with_closure=Fal
 
 def compiled():
     """The compiler's counts after each step, over two runs and after them."""
-    from torch._dynamo.utils import counters
-
     clock, counts = FakeClock(), []
     Gpu(clock, setattr)
-    torch.cuda.is_available = lambda: False
     weights = []
     for is_watched in (True, False):
         torch.manual_seed(0)

@@ -64,7 +64,8 @@ class Gpu:
 
     def _memory(self, device):
         books = {"all": {"current": self.allocated.get(device, 0)}}
-        return dict(allocated_bytes=books, reserved_bytes=books, num_alloc_retries=self.retries)
+        stats = {"allocated_bytes": books, "reserved_bytes": books}
+        return stats | {"num_alloc_retries": self.retries}
 
 
 class Event:

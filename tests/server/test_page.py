@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import threading
-from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
@@ -14,7 +13,6 @@ import pytest
 from playwright.sync_api import expect
 
 import trainmon
-from tests.server.fake_run import NEW, FakeRun
 from tests.server.findings import STALL
 from tests.server.pages import card, click, open_live, serving
 from tests.support import eventually, free_port
@@ -291,10 +289,11 @@ def test_the_details_give_what_the_gpu_says_and_no_more(page):
         "device_clock_ratio": 0.5,
         "device_throttle_reasons": ("sw_power_cap", "hw_slowdown"),
     }
-    with FakeRun(replace(NEW, **figures)).server() as server:
+    with serving(**figures) as server:
         page.goto(server.url)
         shown = ["0%", "312 W", "50% · sw_power_cap, hw_slowdown"]
         expect(page.locator("#details dd")).to_have_text(shown)
+        page.close()
 
 
 def test_stop_on_a_run_that_cannot_save_says_first_what_will_be_lost(page, clock):
