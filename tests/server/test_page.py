@@ -282,6 +282,20 @@ def test_the_badge_gives_the_verdict(page, fields, label):
         page.close()
 
 
+def test_the_details_give_what_the_gpu_says_and_no_more(page):
+    figures = {
+        "device_starved_ratio": 0.0,
+        "device_power_watts": 312.4,
+        "device_clock_ratio": 0.5,
+        "device_throttle_reasons": ("sw_power_cap", "hw_slowdown"),
+    }
+    with serving(**figures) as server:
+        page.goto(server.url)
+        shown = ["0%", "312 W", "50% · sw_power_cap, hw_slowdown"]
+        expect(page.locator("#details dd")).to_have_text(shown)
+        page.close()
+
+
 def test_stop_on_a_run_that_cannot_save_says_first_what_will_be_lost(page, clock):
     with trainmon.Recorder("run", clock=clock) as rec:
         for _ in range(12):
