@@ -26,6 +26,7 @@ from trainmon.loop.services import Services
 from trainmon.loop.settings import check_callbacks, read_settings
 from trainmon.loop.skipping import Skip, read_skip
 from trainmon.loop.snapshot import snapshot
+from trainmon.profiling.profiler import Profiler
 from trainmon.runtime import process
 from trainmon.runtime.checkpoints import Checkpoints, folder_of
 from trainmon.runtime.compiler import hide_from_compiler
@@ -111,7 +112,8 @@ class Recorder:
         self._run = run = Run(checked, callbacks, clock or time.monotonic, 0.0 if clock else age)
         self._at_hand = run.for_the_fast_path()
         evaluator = Evaluator(run, evaluate, self._loop_type.scripted_evaluations)
-        extensions: list[Extension] = [watch_device, relieve_backlog, Log(log)]
+        self._profiler = Profiler(run)
+        extensions: list[Extension] = [watch_device, relieve_backlog, self._profiler, Log(log)]
         self._guard, self._stack = None, ExitStack()
         if checked.on_divergence != "off":
             run.watcher = watch = Watch(run)
@@ -133,6 +135,7 @@ class Recorder:
         hide_from_compiler(Recorder, type(self._loop), Saver, Evaluator)
         try:
             self._services.start()
+            self._stack.callback(self._profiler.close)
             self._stack.callback(self._loop.close)
             if self._guard:
                 self._stack.enter_context(self._guard.on_duty())

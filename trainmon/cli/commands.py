@@ -16,6 +16,7 @@ from trainmon.cli.demo import demo
 from trainmon.cli.export import export
 from trainmon.cli.notify import notify
 from trainmon.cli.opening import open_run
+from trainmon.cli.profile import profile_lines
 from trainmon.cli.removal import remove_runs
 from trainmon.cli.status import run_json, show_list, show_status
 from trainmon.cli.ui import ui
@@ -219,7 +220,9 @@ def _report(request: Request, done: str, has_waited: bool, as_json: bool) -> Non
         raise CommandError(f"{request.action} failed: {request.error}")
     if request.is_open and has_waited:
         raise CommandError(f"timed out: {request.action} is still {request.state}, not withdrawn")
-    if not as_json:
+    if request.profile and not as_json:
+        print(*map(printable, profile_lines(request, request.profile)), sep="\n")
+    elif not as_json:
         at_step = "" if request.step is None else f" at step {request.step}"
         scores = join(*scalars(request.scores or {}))
         outcome = join(done + at_step, request.path, scores, separator=": ")

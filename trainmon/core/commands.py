@@ -16,6 +16,7 @@ from pydantic import (
 from trainmon.core.intervals import parse_every
 
 MAX_INTERVALS = 20
+MAX_PROFILED_STEPS = 100
 MAX_WAIT_SECONDS = 3600  # for the outcome, in one HTTP request
 
 Intervals = Annotated[
@@ -42,6 +43,11 @@ class Parameters(BaseModel, extra="forbid"):
 
 class Stop(Parameters):
     save: bool = Field(default=True, description="Save a checkpoint first.")
+
+
+class ProfileOrder(Parameters):
+    steps: int = Field(default=5, ge=1, le=MAX_PROFILED_STEPS, description="How many steps.")
+    rank: int = Field(default=0, ge=0, lt=2**31, description="The rank to profile.")
 
 
 class ScheduleChange(Parameters):
@@ -99,6 +105,12 @@ COMMANDS = {
         shows="schedule",
         method="PATCH",
         operation_id="change_schedule",
+    ),
+    "profile": Command(
+        "Trace the next steps with torch.profiler.",
+        lambda _: frozenset({"profile"}),
+        ProfileOrder,
+        done="profiled",
     ),
 }
 

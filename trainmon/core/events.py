@@ -93,6 +93,13 @@ class EvaluationCut:
 
 
 @dataclass(frozen=True)
+class Profiled:
+    steps: int
+    rank: int | None  # None in a job of one process
+    path: str
+
+
+@dataclass(frozen=True)
 class Rescheduled:
     setting: str
     every: str
@@ -156,6 +163,7 @@ RunEvent = (
     | SaveFailed
     | Evaluated
     | EvaluationCut
+    | Profiled
     | Rescheduled
     | Stopping
     | Stalled

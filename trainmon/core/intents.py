@@ -48,6 +48,8 @@ TABLE: dict[Intent, Row] = {
     "stop:left": Row("stop", "completed"),  # the loop has left the `with` by itself
     "judge": Row("extension"),  # the ranks tell each other whether the run is sound
     "judge:last": Row("extension"),  # the same before a stop
+    "profile": Row("extension"),
+    "profile:end": Row("extension"),  # the profiled rank has had to stop recording early
     "rollback": Row("control"),
     "schedule": Row("control"),
     "settle": Row("control"),  # a background save may be over on every rank

@@ -26,6 +26,28 @@ class TooManyRequestsError(RuntimeError):
 
 
 @dataclass(frozen=True)
+class Operator:
+    """Its times leave out those of the operators that it called."""
+
+    name: str
+    calls: int
+    self_seconds: float  # on the host
+    device_seconds: float | None  # of its kernels, where the profile has any
+    share_ratio: float  # of all operators' time: on the device if there is one, else on the host
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What a profile found. Its trace is the request's `path`, on `host`."""
+
+    rank: int
+    host: str
+    steps: int  # that were recorded whole
+    operators: tuple[Operator, ...]  # the few that took the most time, longest first
+    note: str | None = None  # why the trace has less than was asked for
+
+
+@dataclass(frozen=True)
 class Request:
     """A command, and what has become of it so far."""
 
@@ -36,6 +58,7 @@ class Request:
     path: str | None = None
     error: str | None = None
     scores: Mapping[str, float | Literal["NaN", "Infinity", "-Infinity"]] | None = None
+    profile: Profile | None = None
 
     @property
     def is_open(self) -> bool:
@@ -121,12 +144,14 @@ class Requests:
         path: str | None = None,
         error: str | None = None,
         scores: Mapping[str, float] = {},
+        profile: Profile | None = None,
     ) -> None:
         outcome: dict[str, Any] = {
             "state": "failed" if error else "done",
             "path": path,
             "error": error,
             "scores": {name: json_number(value) for name, value in scores.items()} or None,
+            "profile": profile,
         }
         with self._lock:
             for id_ in ids:

@@ -52,7 +52,7 @@ class Dispatcher:
         now, (at, step) = run.clock(), run.control.next_alarm()
         is_quick = run.scalars.sees_tensors or run.schedule.deadline
         alarm.time = min(at, now + (QUICK_TICK_SECONDS if is_quick else TICK_SECONDS))
-        alarm.step = min(step, run.position.step + run.tick_steps)
+        alarm.step = min(step, run.position.step + (1 if run.is_profiled else run.tick_steps))
         if run.peers.carried_out(now):
             alarm.ring()
 

@@ -114,6 +114,8 @@ class Run:
         self.device_time, self.device_health = DeviceTime(), DeviceHealth()
         # Each hears on the training thread of every phase that begins. Mostly there is none.
         self.probes: list[Callable[[Phase], None]] = []
+        # On every rank, from a profile's start until its last step is folded. Such steps are slow.
+        self.is_profiled = False
         self.peak_flops = settings.peak_flops
         self.update_deadline()
 
@@ -190,7 +192,8 @@ class Run:
             worked = self.steps.seconds
             if durations := self.steps.fold():
                 self.timeline.undecided = False
-                self.forecast.add_steps(durations)
+                if not self.is_profiled:
+                    self.forecast.add_steps(durations)
                 if self.backlog:
                     self.backlog.add_steps(first, self.timeline.after_working(worked), durations)
             for name, steps, values in self.scalars.fold():
@@ -236,12 +239,13 @@ class Run:
                     if count:
                         tally.add(count)
 
-    def switch(self, pause: Phase | None) -> None:
+    def switch(self, pause: Phase | None, *, may_recur: bool = True) -> None:
+        """`may_recur` says whether the ETA should expect more pauses like the one that ends."""
         with self.lock:
             self.fold()
             left = self.timeline.pause
             lasted = self.timeline.switch(pause, self.clock())
-            if left == "other" and lasted:
+            if left == "other" and lasted and may_recur:
                 self.forecast.add_pause("other", lasted, self.position.step)
         self.tell_probes(pause or "compute")
 

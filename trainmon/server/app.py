@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from trainmon.core.commands import COMMANDS, first_problem
 from trainmon.core.requests import Request, Requests
 from trainmon.core.status import Status
+from trainmon.runtime.directory.traces import read_trace
 from trainmon.runtime.once import Once
 from trainmon.runtime.stacks import format_stacks
 from trainmon.server.access import Access
@@ -26,7 +27,9 @@ from trainmon.server.live import LivePast, live_router
 from trainmon.server.models import Health, RunStatus, StrictJson, problems
 from trainmon.server.pacing import SharedRender
 from trainmon.server.page import page_router
+from trainmon.server.reader import Reader
 from trainmon.server.scrapers import Scrapers, is_scrape
+from trainmon.server.traces import trace_router
 from trainmon.version import __version__
 
 _TEXT: dict[str, Any] = {"schema": {"type": "string"}}
@@ -42,7 +45,7 @@ def create_app(
 ) -> FastAPI:
     app = bare_app()
     app.include_router(_readers(status, requests, scrapers))
-    app.include_router(_guarded(requests, access, closing))
+    app.include_router(_guarded(status, requests, access, closing))
     app.include_router(page_router(past.consult, access), responses=problems(422, 503))
     app.include_router(live_router(past), responses=problems(422))
     return app
@@ -110,7 +113,9 @@ def _readers(status: Callable[[], Status], requests: Requests, scrapers: Scraper
     return router
 
 
-def _guarded(requests: Requests, access: Access, closing: asyncio.Event) -> APIRouter:
+def _guarded(
+    status: Callable[[], Status], requests: Requests, access: Access, closing: asyncio.Event
+) -> APIRouter:
     router = APIRouter(dependencies=[Depends(access.require)], responses=problems(401, 403))
     if access.token is not None:  # this one checks nothing: it puts the token in the schema
         router.dependencies.append(Depends(HTTPBearer(auto_error=False)))
@@ -124,6 +129,13 @@ def _guarded(requests: Requests, access: Access, closing: asyncio.Event) -> APIR
         """The Python stack of each thread."""
         return Response(format_stacks().encode(errors="backslashreplace"), media_type="text/plain")
 
+    reader = Reader()
+
+    async def read(http: HttpRequest, file_name: str) -> bytes | None:
+        run_name = status().name
+        return await reader.read(lambda: read_trace(run_name, file_name))
+
+    router.include_router(trace_router(read))
     return router
 
 

@@ -13,12 +13,12 @@ from trainmon.core.status import Status
 _PROBLEMS = {
     401: "The token is missing or wrong",
     403: "The token is off, and another web site sent this",
-    404: "No such request is remembered",
+    404: "No such request or trace is kept",
     409: "The run has ended",
     413: "The body is too large",
     422: "A parameter or the body is invalid",
     429: "Too many requests are open",
-    503: "The server is closing",
+    503: "The server is closing, or the disk hangs",
 }
 
 

@@ -12,12 +12,14 @@ from trainmon.core.requests import TooManyRequestsError
 from trainmon.runs.account import run_by_key
 from trainmon.runs.found import LocalRun
 from trainmon.runs.observation import Observation
+from trainmon.runtime.directory.traces import read_trace
 from trainmon.server.access import Access
 from trainmon.server.assets import STATIC, Assets
 from trainmon.server.commands import outcome, read_inputs
 from trainmon.server.models import StrictJson
 from trainmon.server.page import page_router
 from trainmon.server.sources import MemorySource, Source, StoredSource
+from trainmon.server.traces import trace_router
 from trainmon.ui.disk import Disk
 from trainmon.ui.relay import Relay
 from trainmon.ui.table import status_json
@@ -30,7 +32,12 @@ def run_router(disk: Disk, relay: Relay, access: Access, closing: asyncio.Event)
     async def consult(http: HttpRequest, question: Callable[[Source], bytes]) -> bytes:
         return await disk.read("history", lambda: question(_source(http.path_params["key"])))
 
+    async def read(http: HttpRequest, file_name: str) -> bytes | None:
+        key = http.path_params["key"]
+        return await disk.read("history", lambda: read_trace(_name(key), file_name))
+
     router.include_router(page_router(consult, access))
+    router.include_router(trace_router(read), dependencies=[Depends(access.require)])
 
     @router.get("", include_in_schema=False)
     async def get_page_without_slash() -> Response:
@@ -69,6 +76,10 @@ def _look_up(key: str) -> tuple[LocalRun, Observation]:
     if (run := run_by_key(key)) and (seen := run.read()):
         return run, seen
     raise HTTPException(404, "the run directory has no such run. It may have been removed")
+
+
+def _name(key: str) -> str:
+    return _look_up(key)[1].status.name
 
 
 def _source(key: str) -> Source:

@@ -29,6 +29,7 @@ STATUS, ADDRESS, TOKEN, SUMMARY = "status.json", "address.json", "token", "summa
 SIGN_IN = ".open.html"  # left by `trainmon open`; it holds the token
 COMMANDS, REPLIES = "commands", "replies"
 STACKS = "stacks-rank-*.txt"
+TRACES = "profile-*.json.gz"
 
 # Lower case, and none of Windows' device names, so that it is one folder on every file system.
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))[a-z0-9][a-z0-9_.-]{0,79}(?<!\.)")
@@ -206,7 +207,7 @@ class RunDirectory:
         self.target(run.path).unlink(missing_ok=True)
         for name in (COMMANDS, REPLIES):
             shutil.rmtree(run.path / name, ignore_errors=True)
-        for pattern in (files.DRAFTS, STACKS, TOKEN, SIGN_IN, ADDRESS, STATUS, SUMMARY):
+        for pattern in (files.DRAFTS, STACKS, TRACES, TOKEN, SIGN_IN, ADDRESS, STATUS, SUMMARY):
             for path in run.path.glob(pattern):
                 path.unlink(missing_ok=True)
         claim_path(run.path, run.claim_number).unlink(missing_ok=True)

@@ -4,7 +4,7 @@ import logging
 from typing import NamedTuple
 
 from trainmon.core import events
-from trainmon.core.intervals import format_duration
+from trainmon.core.intervals import format_duration, plural
 from trainmon.core.status import Event, EventKind, FindingKind
 from trainmon.runtime.terminal.text import SCALARS_IN_A_LINE, first_few, join, scalars
 
@@ -82,6 +82,9 @@ def describe(event: events.RunEvent) -> Prose:
         case events.EvaluationCut(step):
             text = f"cut the evaluation at step {step} short, to save in time"
             return Prose("evaluate", logging.INFO, text)
+        case events.Profiled(steps, rank, path):
+            whose = "" if rank is None else f" of rank {rank}"
+            return Prose(None, logging.INFO, f"profiled {plural(steps, 'step')}{whose}: {path}")
         case events.Rescheduled(setting, every):
             return Prose("schedule", logging.INFO, f"set {setting} to {every}")
         case events.Stopping(reason):

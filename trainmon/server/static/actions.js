@@ -3,12 +3,15 @@
 import { get, keepToken, OtherRunError, send } from "./api.js";
 import { byId, fill, html } from "./dom.js";
 import { count, number, plural, wholeDuration } from "./format.js";
+import { showProfile } from "./profile.js";
 
 const FOLLOW_MS = 1000;
+// `prepare` asks the person first, and resolves to the parameters, or to null for "no".
 const ACTIONS = {
   checkpoint: { noun: "checkpoint", done: "Saved" },
   evaluate: { noun: "evaluation", done: "Evaluated" },
-  stop: { noun: "stop", done: "Stopped" },
+  profile: { noun: "profile", done: "Profiled", prepare: chooseProfile },
+  stop: { noun: "stop", done: "Stopped", prepare: confirmStop },
 };
 
 /** Calls `onSettled` after each action, whatever came of it. */
@@ -22,11 +25,13 @@ export function connectButtons(currentStatus, onSettled) {
     };
     button.onclick = async () => {
       const status = currentStatus();
-      if (button.ariaDisabled || (action === "stop" && !(await confirmStop(status)))) return;
+      const { prepare = () => ({}) } = ACTIONS[action];
+      const parameters = !button.ariaDisabled && (await prepare(status));
+      if (!parameters) return;
       for (const old of byId("outcomes").querySelectorAll(":not([data-tone=busy])")) fill(old);
       button.ariaDisabled = true; // unlike `disabled`, this keeps the keyboard's focus
       say("busy", `Waiting for the ${ACTIONS[action].noun}, which starts at the end of a step…`);
-      say(...(await perform(action, status).catch((error) => lost(action, error))));
+      say(...(await perform(action, status, parameters).catch((error) => lost(action, error))));
       button.ariaDisabled = null;
       onSettled();
     };
@@ -34,12 +39,12 @@ export function connectButtons(currentStatus, onSettled) {
 }
 
 /** Resolves to a tone and a sentence. */
-async function perform(action, status) {
+async function perform(action, status, parameters) {
   const { noun, done } = ACTIONS[action];
-  let { code, body } = await send(action, status);
+  let { code, body } = await send(action, status, parameters);
   while (code === 401) {
     if (!(await askForToken(body.detail))) return ["idle", `The ${noun} needs the token.`];
-    ({ code, body } = await send(action, status));
+    ({ code, body } = await send(action, status, parameters));
   }
   if (!body.id) return ["bad", `The ${noun} was refused: ${body.detail}`];
   while (body.state === "pending" || body.state === "running") {
@@ -47,6 +52,7 @@ async function perform(action, status) {
     body = await get(`requests/${body.id}`);
   }
   if (body.state === "failed") return ["bad", `The ${noun} failed: ${body.error}`];
+  if (body.profile) showProfile(body);
   const what = `${done} at step ${count(body.step)}`;
   if (action === "stop" && status.can_save === false && !body.path) return ["warn", `${what}.`];
   const scores = Object.entries(body.scores ?? {}).map(([name, v]) => `${name} ${number(v)}`);
@@ -61,13 +67,22 @@ function lost(action, error) {
     : ["warn", `The run did not answer, so it is not known whether the ${noun} happened.`];
 }
 
-function confirmStop(status) {
+async function chooseProfile({ world_size: ranks }) {
+  const [steps, rank] = [byId("profile-steps"), byId("profile-rank")];
+  rank.max = ranks - 1;
+  if (ranks === 1) rank.value = 0;
+  rank.parentElement.hidden = ranks === 1;
+  if (!(await ask(byId("profile-dialog")))) return null;
+  return { steps: steps.valueAsNumber, rank: rank.valueAsNumber };
+}
+
+async function confirmStop(status) {
   const saves = status.can_save !== false; // a run of an older version does not say
   const name = html("strong", {}, status.name);
   const outlook = saves ? " will finish its step, save and end." : whatIsLost(status);
   fill(byId("stop-text"), name, outlook);
   fill(byId("stop-confirm"), saves ? "Save and stop" : "Stop anyway");
-  return ask(byId("stop-dialog"));
+  return (await ask(byId("stop-dialog"))) ? {} : null;
 }
 
 function whatIsLost({ unsaved_steps: steps, unsaved_seconds: seconds, last_checkpoint: last }) {

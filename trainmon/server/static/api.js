@@ -39,13 +39,23 @@ export async function get(path, { timeoutSeconds = TIMEOUT_SECONDS, isSigned = f
   const signal = AbortSignal.timeout(timeoutSeconds * 1000);
   const headers = isSigned ? signature() : {};
   const response = await fetch(path, { cache: "no-store", headers, signal });
-  if (!response.ok) {
-    const { detail } = await response.json().catch(() => ({}));
-    throw new HttpError(response.status, detail);
-  }
+  await requireSuccess(response);
   process ??= response.headers.get(PROCESS);
   if (response.headers.get(PROCESS) !== process) throw new OtherRunError();
   return response.json();
+}
+
+/** A plain link would not do, as it can't carry the token. */
+export async function getFile(path) {
+  const response = await fetch(path, { cache: "no-store", headers: signature() });
+  await requireSuccess(response);
+  return response.blob();
+}
+
+async function requireSuccess(response) {
+  if (response.ok) return;
+  const { detail } = await response.json().catch(() => ({}));
+  throw new HttpError(response.status, detail);
 }
 
 /** Resolves to the run's final figures when it ends, or to null if the wait is cut short. */
@@ -61,9 +71,10 @@ export async function readEnding() {
  * Sends a command to the process whose status the person saw.
  * Resolves to the HTTP status and a body that is either a request or `{detail}`.
  */
-export async function send(action, status) {
+export async function send(action, status, parameters = {}) {
   await get("status"); // throws, unless this is still our process
-  const response = await fetch(`${action}?wait=${WAIT_SECONDS}`, {
+  const query = new URLSearchParams({ wait: WAIT_SECONDS, ...parameters });
+  const response = await fetch(`${action}?${query}`, {
     method: "POST",
     headers: { ...signature(), ...(status.process_id && { [PROCESS]: status.process_id }) },
     signal: AbortSignal.timeout((WAIT_SECONDS + TIMEOUT_SECONDS) * 1000),
