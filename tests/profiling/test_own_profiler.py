@@ -1,12 +1,13 @@
 """The script's own profiler always wins. Two at once would crash the process."""
 
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch.profiler import profile, schedule
 
 from tests.profiling.support import ask, steps, work
+from tests.support import eventually
 from trainmon.profiling import recording
 
 RUNNING = "the script's own profiler is running, and torch allows only one"
@@ -46,9 +47,7 @@ def test_one_with_a_schedule_that_waits_warms_up_records_or_is_done(recorder, at
 @pytest.mark.parametrize("in_an_evaluation", [False, True])
 def test_one_that_starts_meanwhile(recorder, in_an_evaluation):
     def use_own(step=None):
-        with profile() as own:
-            work()
-        seen.append(products(own))
+        seen.append(profile_a_product())
 
     seen = []
     with recorder(evaluate=use_own) as rec:
@@ -71,27 +70,31 @@ def test_one_that_starts_meanwhile_and_outlasts_the_run(recorder):
     assert products(own) == 3
 
 
-@pytest.mark.parametrize("loop_waits", [False, True])
-def test_one_that_starts_on_another_thread(recorder, monkeypatch, loop_waits):
-    def use_own():
-        with profile() as own:
-            work()
-        seen.append(products(own))
+def profile_a_product():
+    with profile() as own:
+        work()
+    return products(own)
 
-    seen, thread = [], threading.Thread(target=use_own)
-    if loop_waits:
-        monkeypatch.setattr(recording, "WAY_SECONDS", 0)
-    with recorder() as rec:
+
+def test_one_on_another_thread_waits_for_the_loop_to_make_way(recorder):
+    with recorder() as rec, ThreadPoolExecutor() as pool:
         request = ask(rec, steps=100)
         steps(rec, 2)
-        thread.start()
-        while not rec._profiler._capture.has_stopped:
-            thread.join(0.01)
-        if loop_waits:
-            thread.join()
+        own = pool.submit(profile_a_product)
+        eventually(lambda: rec._profiler._capture.has_stopped)
         steps(rec, 1)
-        thread.join()
-    assert (request().error, seen) == (MADE_WAY, [1])
+    assert (request().error, own.result()) == (MADE_WAY, 1)
+
+
+def test_one_on_a_thread_that_the_loop_waits_for_gets_an_error_and_no_crash(recorder, monkeypatch):
+    monkeypatch.setattr(recording, "WAY_SECONDS", 0)
+    with recorder() as rec, ThreadPoolExecutor() as pool:
+        ask(rec, steps=100)
+        steps(rec, 2)
+        with pytest.raises(RuntimeError, match="only the loop can end it"):
+            pool.submit(profile_a_product).result()
+        steps(rec, 1)
+        assert pool.submit(profile_a_product).result() == 1
 
 
 def test_a_script_that_stops_whatever_profiler_runs(recorder):

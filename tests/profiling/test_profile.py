@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.profiling.support import MATRIX, ask, names, slices, steps, work
+from tests.profiling.support import MATRIX, ask, events, names, slices, steps, work
 from trainmon.profiling import capture
 from trainmon.runtime.directory import files
 from trainmon.runtime.directory.layout import PublishedRun, RunDirectory
@@ -51,6 +51,28 @@ def test_the_trace_has_the_steps_and_the_phases_around_their_operators(recorder,
     assert (product.calls, product.device_seconds) == (3, None)
     assert stat.S_IMODE(Path(path).stat().st_mode) == 0o600
     assert f"profiled 3 steps: {path}" in caplog.messages
+
+
+def test_the_slices_of_each_track_nest_as_perfetto_requires(recorder):
+    model = torch.nn.TransformerEncoderLayer(32, 4, 64)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with recorder() as rec:
+        request = ask(rec, steps=3)
+        for batch in rec.batches(torch.utils.data.DataLoader(torch.ones(6, 4, 32))):
+            with torch.profiler.record_function("open at the end"):
+                model(batch).sum().backward()
+                optimizer.step()
+                rec.step()
+    whole = [event for event in events(request().path) if event["ph"] == "X"]
+    assert [event["name"] for event in whole].count("open at the end") == 2
+    ends_by_track = {}
+    for event in whole:
+        start, length = round(event["ts"] * 1000), round(event["dur"] * 1000)
+        ends = ends_by_track.setdefault((event["pid"], event["tid"]), [3600 * 10**9])
+        while ends[-1] <= start:
+            ends.pop()
+        assert 0 <= start <= start + length <= ends[-1], event
+        ends.append(start + length)
 
 
 def test_only_the_profiled_steps_leave_the_fast_path(recorder):
@@ -177,7 +199,7 @@ def test_a_signal_ends_an_export(recorder, action, monkeypatch):
         while not rec.due.stop:
             steps(rec, 1)
     assert (request().state, traces(), rec.exit_code) == ("failed", [], 75)
-    assert save.steps == [2]
+    assert save.steps == [3]
 
 
 def test_a_full_disk_fails_the_request_and_leaves_no_file(recorder, monkeypatch):

@@ -12,6 +12,7 @@ from trainmon.core.requests import MAX_OPEN
 from trainmon.runtime.stacks import format_stacks
 
 GUARDED = ["POST /checkpoint", "POST /evaluate", "POST /stop", "PATCH /schedule", "GET /stacks"]
+GUARDED += ["POST /profile"]
 
 
 def answered(run, client, action, intent, **outcome):
@@ -240,4 +241,7 @@ def test_no_answer_may_be_cached_or_sniffed_and_the_page_has_a_policy(client):
 def test_the_schema_says_which_routes_need_the_token(client):
     paths = client.get("/openapi.json").json()["paths"]
     routes = {f"{m.upper()} {path}": paths[path][m] for path in paths for m in paths[path]}
-    assert {name for name, route in routes.items() if "security" in route} == set(GUARDED)
+    assert {name for name, route in routes.items() if "security" in route} == {
+        *GUARDED,
+        "GET /traces/{name}",
+    }

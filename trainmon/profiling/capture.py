@@ -85,7 +85,8 @@ class Capture:
         count, spans = self._recording.take()
         if not (marks.steps_done or self._is_full):
             raise ProfileError("training ended before another step")
-        kept = list(marks.of_work(_beating(islice(spans, MAX_EVENTS), beat)))
+        spans = _beating(islice(spans, MAX_EVENTS), beat)
+        kept = list(marks.of_work(spans) if self._recording.on_cuda else spans)
         del spans
         kept.sort(key=lambda span: (span.start_ns, -span.end_ns))
         operators = top_operators(_beating(kept, beat))

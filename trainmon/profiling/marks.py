@@ -1,7 +1,7 @@
 """When the steps and phases of a profile began and ended, on the Unix clock that torch also uses.
 
 They are not `record_function` ranges. A phase may begin inside one of the script's own ranges and
-end outside it, and Perfetto drops slices of one thread that do not nest.
+end outside it, and Perfetto needs the slices of one thread to nest.
 """
 
 from bisect import bisect_right

@@ -27,11 +27,11 @@ class Recording:
         if rivals.is_any_running():
             raise ProfileError("the script's own profiler is running, and torch allows only one")
         kinds = _profiler.ProfilerActivity
-        self._on_cuda = on_cuda and kinds.CUDA in _profiler.supported_activities()
+        self.on_cuda = on_cuda and kinds.CUDA in _profiler.supported_activities()
         self._thread, self._has_stopped = threading.get_ident(), threading.Event()
         self.is_displaced = False
         self._profile = _profiler.profile(
-            activities=[kinds.CPU, kinds.CUDA] if self._on_cuda else [kinds.CPU]
+            activities=[kinds.CPU, kinds.CUDA] if self.on_cuda else [kinds.CPU]
         )
         self._unhook: Callable[[], None] = lambda: None
         _running.append(self)
@@ -55,7 +55,7 @@ class Recording:
     def take(self) -> tuple[int, Iterator[Span]]:
         """Stops, and gives the number of events and the events, oldest first."""
         try:
-            if self._on_cuda:
+            if self.on_cuda:
                 torch.cuda.synchronize()  # the last step's kernels may not have run yet
         finally:
             result = self.stop()
@@ -65,7 +65,7 @@ class Recording:
         return len(events), map(_span, events)
 
     def stop(self) -> Any:
-        """Not the profile's own `stop`, which in older versions spends 100 µs on each event."""
+        """Not the profile's own `stop`, which in older versions parses every event in Python."""
         if self._has_stopped.is_set():
             return None
         self.listen(True)
@@ -81,11 +81,11 @@ class Recording:
         return threading.get_ident() == self._thread and not self._has_stopped.is_set()
 
     def _make_way(self) -> None:
-        has_waited, self.is_displaced = self.is_displaced, True
+        self.is_displaced = True
         if self._is_mine_and_running:
             self.make_way_if_asked()
-        elif not has_waited:
-            self._has_stopped.wait(WAY_SECONDS)
+        elif not self._has_stopped.wait(WAY_SECONDS):  # going on would crash the process
+            raise RuntimeError("trainmon's profile is under way, and only the loop can end it")
 
     def _forget(self) -> None:
         self._unhook()

@@ -22,8 +22,15 @@ def is_any_running() -> bool:
     autograd: Any = torch.autograd
     if autograd._profiler_enabled() or autograd.profiler._is_profiler_enabled:
         return True
-    # No flag tells of a profiler that is warming up. Only its object does.
-    warming = _instances(autograd.profiler.profile)
+    if not _is_any_about_to():
+        return False
+    gc.collect()  # it may be one that the script has dropped
+    return _is_any_about_to()
+
+
+def _is_any_about_to() -> bool:
+    """No flag tells of a profiler that is warming up. Only its object does."""
+    warming = _instances(torch.autograd.profiler.profile)
     if any(vars(p).get("entered") and vars(p).get("kineto_results") is None for p in warming):
         return True
     modules = filter(None, map(sys.modules.get, _LIGHTNING))

@@ -11,4 +11,4 @@ class Span(NamedTuple):
     id: int = 0  # an operator's own. A kernel shares its id with the call that launched it
     caller: int = 0  # for a kernel or a call to CUDA, the id of the operator behind it
     device: int | None = None  # None on the host
-    is_async: bool = False  # it ended on another thread, so it need not nest
+    is_async: bool = False  # it ended on another thread or not at all, so it need not nest

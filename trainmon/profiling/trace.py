@@ -41,7 +41,7 @@ def trace_events(title: str, marks: Marks, spans: Iterable[Span]) -> Iterator[st
         for mark in each:
             yield whole(mark.name, category, _TRAINMON, tid, mark.start_ns, mark.end_ns)
 
-    # Perfetto takes a tid for the whole machine's, so a stream's number must not be a thread's too.
+    # Numbered anew, so that no viewer takes a stream for the thread that has the same number.
     tids: dict[tuple[int | None, int], int] = {}
     for number, span in enumerate(spans):
         name, start_ns, end_ns, lane, id_, caller, device, is_async = span
@@ -61,7 +61,7 @@ def trace_events(title: str, marks: Marks, spans: Iterable[Span]) -> Iterator[st
 
 
 def compressed(events: Iterable[str]) -> bytes:
-    """The whole file. Its text, which is ten times as large, is never in memory at once."""
+    """The whole file. Its text, which is many times as large, is never in memory at once."""
     packer = zlib.compressobj(3, wbits=_GZIP)
     data = bytearray(packer.compress(b'{"displayTimeUnit":"ms","traceEvents":['))
     for index, event in enumerate(events):

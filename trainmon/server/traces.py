@@ -9,6 +9,7 @@ from trainmon.runtime.directory.traces import KEPT
 from trainmon.server.models import problems
 
 _GZIP = "application/gzip"
+_BYTES = {"schema": {"type": "string", "format": "binary"}}
 _NOT_HERE = (
     f"no such trace is in this host's run directory. It keeps a run's last {KEPT}, and one of "
     "another rank lies on that rank's host"
@@ -21,7 +22,7 @@ def trace_router(read: Callable[[HttpRequest, str], Awaitable[bytes | None]]) ->
     @router.get(
         "/traces/{name}",
         response_class=Response,
-        responses={200: {"content": {_GZIP: {}}}, **problems(404, 422, 503)},
+        responses={200: {"content": {_GZIP: _BYTES}}, **problems(404, 422, 503)},
     )
     async def get_trace(http: HttpRequest, name: str) -> Response:
         """A profile's trace, by the file name in its request's `path`."""

@@ -1,15 +1,15 @@
 """The traces of profiles, which lie in the run's folder on the host of the profiled rank."""
 
 import re
-import time
 from contextlib import suppress
+from datetime import datetime, timezone
 from pathlib import Path
 
 from trainmon.runtime.directory import files
 from trainmon.runtime.directory.layout import TRACES, RunDirectory, names_in, written_time
 
 KEPT = 5
-_FILE_NAME = re.compile(r"profile-\d{8}-\d{6}-step-\d{1,20}-rank-\d{1,10}\.json\.gz")
+_FILE_NAME = re.compile(r"profile-\d{8}-\d{6}\.\d{3}-step-\d{1,20}-rank-\d{1,10}\.json\.gz")
 
 
 def write_trace(run_name: str, step: int, rank: int, data: bytes) -> Path:
@@ -18,7 +18,7 @@ def write_trace(run_name: str, step: int, rank: int, data: bytes) -> Path:
     folder = directory.folder(run_name)
     files.make_private_folder(directory.runs)  # a rank on another node may have neither yet
     files.make_private_folder(folder)
-    when = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
+    when = datetime.now(timezone.utc).strftime("%Y%m%d-%H%M%S.%f")[:-3]  # a step may come twice
     path = folder / TRACES.replace("*", f"{when}-step-{step}-rank-{rank}")
     files.replace_durably(path, memoryview(data))
     others = [name for name in names_in(folder) if _FILE_NAME.fullmatch(name) and name != path.name]
