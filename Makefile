@@ -55,7 +55,7 @@ test-lowest: $(PLAIN)/installed $(FRAMEWORKS)/installed
 		--ignore tests/server/test_findings_page.py
 	$(PLAIN)/bin/pytest tests/integrations/test_lightning.py
 	$(FRAMEWORKS)/bin/pytest --numprocesses 2 --dist loadgroup \
-		tests/integrations tests/compat tests/test_examples.py
+		tests/integrations tests/compat tests/profiling/test_frameworks.py tests/test_examples.py
 
 # Takes the newest versions that pyproject.toml allows. The first line of constraints.txt is yours.
 PINS = $(1)/bin/pip list --format freeze --exclude-editable \

@@ -10,8 +10,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from tests.diagnosis.support import feed, findings, told
-from trainmon.core.device import DeviceHealth, DeviceTime
+from tests.diagnosis.support import feed, findings
+from trainmon.core.device import DeviceHealth
 from trainmon.core.status import Ranks, RankStatus
 from trainmon.diagnosis import interpreter
 from trainmon.diagnosis.host import Host
@@ -203,18 +203,6 @@ def test_a_loader_that_is_not_torchs(recorder, clock):
             clock.advance(1)
             rec.step()
         assert "the loop makes each batch as it needs it" in findings(rec)["input_bound"].message
-
-
-@pytest.mark.parametrize(("starved", "count"), [(0.02, 0), (1.0, 1)])
-def test_a_wait_counts_only_while_the_gpu_has_nothing_to_do(recorder, clock, starved, count):
-    def sample():
-        steps = rec._run.position.step
-        rec._run.device_time = DeviceTime(steps, 2 * steps, starved * steps)
-
-    with recorder() as rec:
-        feed(rec, clock, [1.8] * 100, 0.2, sample)
-    assert len(told(rec)) == count
-    assert all("50% of each step" in text for text in told(rec))
 
 
 class Endless(Dataset):

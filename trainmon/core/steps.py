@@ -20,8 +20,9 @@ class Tally:
         self.window: deque[int | None] = deque(maxlen=window)
         self._size = window
 
-    def extend(self, counts: list[int | None]) -> None:
-        self.window.extend(counts[-self._size :])
+    def extend(self, counts: list[int | None], *, are_usual: bool = True) -> None:
+        if are_usual:
+            self.window.extend(counts[-self._size :])
         # Most loops give one count at every step, or none, and that is the quickest to check.
         if counts.count(last := counts[-1]) == len(counts):
             count = (last or 0) * len(counts)
@@ -51,22 +52,26 @@ class Steps:
         self._size = window
         self._buckets = [0] * len(_BOUNDS)
 
-    def fold(self) -> list[float]:
-        """Returns the new step times. The training thread may add rows meanwhile."""
+    def fold(self, *, are_usual: bool = True) -> list[float]:
+        """Returns the new step times. The training thread may add rows meanwhile.
+
+        Steps that are no guide to the next ones count only in the totals and the histogram.
+        """
         rows, end = self.unfolded, len(self.unfolded)
         if not end:
             return []
         durations = rows[0:end:3]
-        self.samples.extend(rows[1:end:3])
-        self.tokens.extend(rows[2:end:3])
+        self.samples.extend(rows[1:end:3], are_usual=are_usual)
+        self.tokens.extend(rows[2:end:3], are_usual=are_usual)
         del rows[:end]
-        self._window.extend(durations[-self._size :])
+        if are_usual:
+            self._window.extend(durations[-self._size :])
         slowest = max(durations)
         if slowest <= _BOUNDS[0]:  # only steps this quick would feel the cost of sorting
             self._buckets[0] += len(durations)
         else:
             self._fill_buckets(sorted(durations))
-        if usual := durations if self.count else durations[1:]:
+        if are_usual and (usual := durations if self.count else durations[1:]):
             self._recent.extend(usual[-_RECENT_STEPS:])
             self.recent_longest_seconds = max(self._recent)
             longest = slowest if self.count else max(usual)

@@ -101,7 +101,9 @@ def slow_rank(case: Case) -> str | None:
         return None
     if not case.is_explained_by(case.usual.lag_seconds, case.parts[-1].per_step().lag_seconds):
         return None
-    is_starved = case.is_explained_by(0.0, rank.data_wait_seconds - case.now.waited_seconds)
+    waited = rank.device_starved_seconds
+    waited = rank.data_wait_seconds if waited is None else waited
+    is_starved = case.is_explained_by(case.now.waited_seconds, waited)
     culprit = "its loader and its disk" if is_starved else "that host and its GPU"
     return (
         f"rank {rank.rank} on {rank.host} is {format_duration(rank.lag_seconds)} behind in each "

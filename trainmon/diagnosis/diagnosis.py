@@ -92,6 +92,7 @@ class Diagnosis:
 def _case(run: Run, spell: Spell, since_step: int) -> Case:
     now, planned = total(spell.parts).per_step(), run.position.planned_steps()
     ranks, is_since_restart = run.peers.summary, 0 < run.first_step == since_step - 1
+    now = now._replace(waited_seconds=min(now.waited_seconds, now.seconds))  # a GPU reports late
     usual = spell.usual.per_step() if spell.usual else now
     load = now.load_over(usual)
     return Case(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from trainmon.core.device import DeviceHealth, DeviceTime
+from trainmon.core.device import DeviceHealth
 from trainmon.diagnosis import interpreter
 from trainmon.diagnosis.host import LOOK_SECONDS, Host
 from trainmon.diagnosis.stretch import Stretch
@@ -20,7 +20,7 @@ class Meter:
         self._collector, self._host = interpreter.CollectorClock(), Host()
         self._last, self._last_at = Stretch(), 0.0
         self._was_profiled = False
-        self._device_time, self._starved_share = DeviceTime(), 1.0
+        self._starved_seconds = 0.0
 
     @contextmanager
     def gathering_evidence(self) -> Iterator[None]:
@@ -37,11 +37,13 @@ class Meter:
         if not (new.steps or run.timeline.pause):
             return None  # what has happened so far belongs to the step that is under way
         self._last, self._last_at, self._was_profiled = counters, now, run.is_profiled
+        starved = run.device_time.starved_seconds - self._starved_seconds
+        self._starved_seconds += starved
         if is_first or is_profiled or not new.seconds:
             return None
         if elapsed - new.seconds > _PAUSED_SHARE * elapsed:
             new = new._replace(gc_seconds=0, compile_seconds=0, compiles=0, queued_seconds=0)
-        waited = min(new.waited_seconds, self._share_starved(run.device_time) * new.seconds)
+        waited = new.waited_seconds if run.device_time.starved_ratio is None else starved
         is_waiting = waited > _WATCHED_WAITING_SHARE * new.seconds
         self._host.workers_to_watch = run.workers.count if run.workers and is_waiting else 0
         ranks = run.peers.summary
@@ -71,13 +73,6 @@ class Meter:
                 worker_looks=host.worker_looks,
                 busy_worker_looks=host.busy_worker_looks,
             )
-
-    def _share_starved(self, device_time: DeviceTime) -> float:
-        """Of the GPU's time in the latest samples. Without any, the host's wait stands."""
-        before, self._device_time = self._device_time, device_time
-        if (seconds := device_time.seconds - before.seconds) > 0:
-            self._starved_share = (device_time.starved_seconds - before.starved_seconds) / seconds
-        return self._starved_share
 
 
 def _is_throttled(gpu: DeviceHealth) -> bool:

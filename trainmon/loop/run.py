@@ -193,7 +193,7 @@ class Run:
         with self.lock:
             first = self.first_step + self.steps.count - self.undone_steps + 1
             worked = self.steps.seconds
-            if durations := self.steps.fold():
+            if durations := self.steps.fold(are_usual=not self.is_profiled):
                 self.timeline.undecided = False
                 if not self.is_profiled:
                     self.forecast.add_steps(durations)

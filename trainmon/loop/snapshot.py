@@ -128,7 +128,9 @@ def report(run: Run) -> "Report":
     with run.lock:
         run.fold()
         return Report(
-            training=run.timeline.pause is None and run.control.saves.in_flight_since is None,
+            training=run.timeline.pause is None
+            and run.control.saves.in_flight_since is None
+            and not run.is_profiled,
             steps=run.steps.count,
             step_seconds=run.steps.percentile_seconds(0.5)[0],
             data_seconds=run.timeline.data_seconds,
