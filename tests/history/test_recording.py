@@ -218,3 +218,8 @@ def test_it_keeps_the_command_and_the_scripts_commit_but_no_secret(tmp_path, run
 )
 def test_what_looks_like_a_secret_is_hidden(typed, kept):
     assert " ".join(without_secrets(typed.split(), ())) == (kept or typed)
+
+
+def test_a_secret_url_that_begins_with_another_is_hidden_whole():
+    urls = ["json://host/a", "json://host/a-secret"]
+    assert without_secrets([",".join(urls)], urls) == ("***,***",)

@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from trainmon.runtime.terminal.text import redacted
+
 _HIDDEN = "***"
 _GIT_SECONDS = 2.0
 _MAX_ARGUMENTS, _MAX_CHARACTERS = 500, 2000
@@ -66,8 +68,7 @@ def without_secrets(arguments: list[str], secrets: Sequence[str]) -> tuple[str, 
         is_value = before.startswith("-") and not argument.startswith("--")
         if argument in secrets or (is_value and _SECRET_NAME.fullmatch(before)):
             return _HIDDEN
-        for url in (secret for secret in secrets if "://" in secret):  # such as one of a list
-            argument = argument.replace(url, _HIDDEN)
+        argument = redacted(argument, [s for s in secrets if "://" in s])  # such as one of a list
         argument = _CREDENTIALS.sub(_HIDDEN, argument[: 2 * _MAX_CHARACTERS])
         return _QUERY_SECRET.sub(rf"\1{_HIDDEN}", argument)[:_MAX_CHARACTERS]
 
