@@ -113,14 +113,14 @@ class Recorder:
         self._run = run = Run(checked, callbacks, clock or time.monotonic, 0.0 if clock else age)
         self._at_hand = run.for_the_fast_path()
         evaluator = Evaluator(run, evaluate, self._loop_type.scripted_evaluations)
-        self._profiler, self._diagnosis = Profiler(run), Diagnosis()
-        extensions: list[Extension] = [watch_device, relieve_backlog]
-        extensions += self._profiler, self._diagnosis, Log(log)
+        self._profiler, self._diagnosis = Profiler(run), Diagnosis(run)
+        extensions: list[Extension] = [watch_device, relieve_backlog, self._profiler, Log(log)]
         self._guard, self._stack = None, ExitStack()
         if checked.on_divergence != "off":
             run.watcher = watch = Watch(run)
             self._guard = Guard(run, watch)
             extensions += self._guard, watch
+        extensions.append(self._diagnosis)  # last, as it has to see a rollback
         self._dispatcher = Dispatcher(run, Saver(run, save), evaluator, extensions)
         if state is None or checkpoints is None:
             self._loop = self._loop_type(run, self._dispatcher)
@@ -142,7 +142,7 @@ class Recorder:
             if self._guard:
                 self._stack.enter_context(self._guard.on_duty())
             if self._run.peers.rank == 0:
-                self._stack.enter_context(self._diagnosis.meter.gathering_evidence())
+                self._stack.enter_context(self._diagnosis.meter.gathering_evidence(self._run))
             self._loop.open()
             self._run.begin()
             self._loop.start(weights_are_loaded=True)

@@ -14,7 +14,7 @@ from tests.diagnosis.support import feed, findings
 from trainmon.core.device import DeviceHealth
 from trainmon.core.status import Ranks, RankStatus
 from trainmon.diagnosis import interpreter
-from trainmon.diagnosis.host import Host
+from trainmon.diagnosis.host import Host, usable_cores
 
 UNKNOWN = "nothing that trainmon measures explains it"
 
@@ -114,7 +114,9 @@ def test_what_happens_in_an_evaluation_is_no_evidence(cause, host, clock):
         clock.advance(20)
         host.queued_seconds += 20 * (step > 100)
 
-    assert cause(lambda run: None, evaluate=evaluate, eval_every="10 steps").startswith(UNKNOWN)
+    often = {"evaluate": evaluate, "eval_every": "3 steps"}
+    assert cause(lambda run: None, **often).startswith(UNKNOWN)
+    assert cause(add(host, "queued_seconds", 0.9), **often).startswith("the loop waits 900ms")
 
 
 @pytest.mark.parametrize(("wait", "culprit"), [(0, "that host"), (1, "its loader and its disk")])
@@ -140,6 +142,55 @@ def test_a_throttled_gpu_but_not_one_that_merely_sits_at_its_power_cap(cause):
 def test_allocator_retries(cause):
     assert "retried" in cause(lambda run: health(allocator_retries=run.position.step)(run))
     assert cause(health(allocator_retries=3)).startswith(UNKNOWN)
+
+    def as_ever(run):
+        health(allocator_retries=run.position.step)(run)
+
+    assert cause(as_ever, as_ever).startswith(UNKNOWN)
+
+
+def test_a_wait_for_data_is_not_blamed_on_the_gpu_or_on_a_rank(recorder, clock):
+    def distract():
+        health(throttle_reasons=("hw_slowdown",))(rec._run)
+        rec._run.peers.summary = Ranks(RankStatus(0, "node0", 1.0, 1.0), 0, 0, 1.0)
+
+    with recorder() as rec:
+        feed(rec, clock, [0] * 100)
+        feed(rec, clock, [1] * 60, each=distract)
+        assert "; the loader has no workers" in findings(rec)["slowed"].message
+
+
+def test_an_evaluation_that_the_loop_does_not_declare(recorder, train):
+    with recorder() as rec:
+        train(rec, 2000)
+        for _ in range(12):
+            train(rec, 199)
+            train(rec, 1, 150)
+        assert "inside rec.evaluating()" in findings(rec)["slowed"].message
+
+
+def test_what_held_before_a_restart_too_is_not_its_cause(recorder, clock, host):
+    def run(seconds, state=None):
+        with recorder() as rec:
+            if state:
+                rec.load_state_dict(state)
+            for _ in range(500):
+                clock.advance(seconds)
+                host.queued_seconds += 0.5
+                rec.step()
+            return rec.state_dict(), findings(rec)
+
+    assert "began with the restart" in run(2, run(1)[0])[1]["slowed"].message
+
+
+def test_the_cores_are_those_of_one_rank_in_its_container(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(64))
+    (tmp_path / "sys/fs/cgroup").mkdir(parents=True)
+    (tmp_path / "sys/fs/cgroup/cpu.max").write_text("max 100000\n")
+    assert usable_cores(tmp_path) == 64
+    (tmp_path / "sys/fs/cgroup/cpu.max").write_text("1600000 100000\n")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert usable_cores(tmp_path) == 4
 
 
 def test_memory_that_runs_out_before_the_end(cause, host):
@@ -202,7 +253,7 @@ def test_a_loader_that_is_not_torchs(recorder, clock):
         for _ in rec.batches(clock.advance(1) for _ in range(50)):
             clock.advance(1)
             rec.step()
-        assert "the loop makes each batch as it needs it" in findings(rec)["input_bound"].message
+        assert "no DataLoader that trainmon can see" in findings(rec)["input_bound"].message
 
 
 class Endless(Dataset):

@@ -1,7 +1,9 @@
 """When the two findings open and close, on a fake clock."""
 
+import json
 import math
 import random
+import re
 
 import pytest
 
@@ -90,6 +92,9 @@ QUIET = {
     "two tasks in turn": lambda g: ([1] * 15 + [2] * 15) * 100,
     "uneven batches": lambda g: [g.lognormvariate(0, 0.5) for _ in range(3000)],
     "uneven long steps": lambda g: [30 * g.lognormvariate(0, 0.2) for _ in range(500)],
+    "a pace that wanders far": lambda g: [
+        s**2 for s, _ in zip(wander(g), range(3000), strict=False)
+    ],
     "a pace that wanders": lambda g: [s for s, _ in zip(wander(g), range(3000), strict=False)],
 }
 
@@ -166,11 +171,79 @@ def saved_after(recorder, train, steps, seconds, state=None):
 def test_a_restart_on_a_slower_machine_is_told_once(recorder, train):
     quick, _ = saved_after(recorder, train, 500, 1)
     brief, _ = saved_after(recorder, train, 2, 2, quick)
-    slow, found = saved_after(recorder, train, 300, 2, brief)
+    slow, found = saved_after(recorder, train, 400, 2, brief)
     assert found["slowed"].since_step == 503
     assert "that began with the restart on " in found["slowed"].message
-    assert saved_after(recorder, train, 300, 2, slow)[1] == {}
-    assert saved_after(recorder, train, 300, 1, quick)[1] == {}
+    assert saved_after(recorder, train, 400, 2, slow)[1] == {}
+    assert saved_after(recorder, train, 800, 1, quick)[1] == {}
+
+
+@pytest.mark.parametrize(
+    "times",
+    [[2] * 150 + [1] * 1500, ([1] * 199 + [80]) * 15, ([1] * 999 + [400]) * 4],
+    ids=["a warm-up", "frequent stalls", "rare stalls"],
+)
+def test_a_run_that_resumes_as_it_was_has_not_slowed(recorder, train, times):
+    state = None
+    for _ in range(3):
+        with recorder(history=False) as rec:
+            if state:
+                rec.load_state_dict(state)
+            for seconds in times:
+                train(rec, 1, seconds)
+            state = rec.state_dict()
+        assert told(rec) == []
+
+
+def test_the_pace_of_another_number_of_ranks_is_forgotten(recorder, train):
+    quick, _ = saved_after(recorder, train, 500, 1)
+    stored = json.loads(re.sub(r"(ranks\W+)1", r"\g<1>8", json.dumps(quick)))
+    assert stored != quick
+    assert saved_after(recorder, train, 400, 2, stored)[1] == {}
+
+
+def test_a_slow_start_does_not_hide_a_later_slowdown(recorder, train):
+    with recorder() as rec:
+        train(rec, 200, 3)
+        train(rec, 1800)
+        train(rec, 400, 2)
+        assert findings(rec)["slowed"].since_step == 2001
+
+
+def test_a_slowdown_that_gets_far_worse_is_told_again(recorder, train):
+    with recorder() as rec:
+        train(rec, 300)
+        train(rec, 3000, 1.5)
+        train(rec, 500, 6)
+    assert [text.split(", ")[1].split(" (")[0] for text in told(rec)] == [
+        "a step takes 1.5s in place of 1s",
+        "a step takes 6s in place of 1s",
+    ]
+
+
+def test_counts_that_come_now_and_then_or_late_hide_nothing(recorder, train):
+    with recorder() as rec:
+        for hundreds in range(30):
+            seconds, late = 1 + (hundreds >= 10), {"tokens": 9000} if hundreds > 3 else {}
+            train(rec, 99, seconds, **late)
+            train(rec, 1, seconds, samples=3200, **late)
+    [text] = told(rec)
+    assert text.startswith("Since step 1001, a step takes 2s in place of 1s")
+
+
+def test_a_larger_batch_is_compared_with_its_like(recorder, train):
+    with recorder() as rec:
+        train(rec, 1000, 0.5, samples=8)
+        train(rec, 1000, 1, samples=32)
+        train(rec, 400, 2, samples=32)
+        assert "a step takes 2s in place of 1s" in findings(rec)["slowed"].message
+
+
+def test_waiting_that_quicker_steps_bring_out_dates_from_them(recorder, clock):
+    with recorder() as rec:
+        feed(rec, clock, [0.2] * 1000, 1)
+        feed(rec, clock, [0.2] * 1000, 0.2)
+        assert abs(findings(rec)["input_bound"].since_step - 1001) < 50
 
 
 def test_a_long_run_keeps_no_more_than_a_short_one():

@@ -257,3 +257,18 @@ def test_a_generator_goes_on_through_a_rollback_of_a_loop_without_a_loader(recor
             learner.scheduler.step()
             rec.step(loss=loss)
     assert (learner.seen, learner.weight) == (draws[:225], 200)
+
+
+def test_a_slowdown_is_not_dated_past_a_rollback(train, clock):
+    onsets = []
+
+    def slow_step(rec):
+        clock.advance(1 + (rec.status().counters.steps > 210))
+        status = rec.status()
+        onsets.extend((f.since_step, status.step) for f in status.findings if f.kind == "slowed")
+
+    during = dict.fromkeys(range(2000), slow_step)
+    train(Learner(bad={390}), during=during, save_every="200 steps")
+    assert onsets[0][0] == 212
+    assert onsets[-1][0] == 200
+    assert all(since <= step for since, step in onsets)

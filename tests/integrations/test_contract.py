@@ -13,6 +13,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 import trainmon
 from tests.integrations.support import (
@@ -62,6 +63,19 @@ def test_the_wait_for_data_is_a_phase(framework, tmp_path, clock):
 
     status = framework.job(tmp_path, {"clock": clock}, data=Slow(framework.rows(10))).train()
     assert (status.phase_seconds["data"], status.phase_seconds["compute"]) == (5, 10)
+
+
+def test_the_wait_for_a_stream_is_that_phase_from_its_first_batch(framework, tmp_path, clock):
+    class Slow(torch.utils.data.IterableDataset):
+        def __len__(self):
+            return 10
+
+        def __iter__(self):
+            clock.advance(3)
+            return iter(framework.rows(10))
+
+    status = framework.job(tmp_path, {"clock": clock}, data=Slow()).train()
+    assert (status.phase_seconds["data"], status.phase_seconds["compute"]) == (3, 5)
 
 
 def test_timers_add_to_the_frameworks_own_saves(framework, tmp_path, clock):

@@ -157,6 +157,8 @@ def test_waiting_for_data_is_told_unless_it_is_known_already():
     slowed, waiting = Finding("slowed", 300, "Slow."), Finding("input_bound", 300, "Waiting.")
     [message] = Story().messages(Found(waiting))
     assert (message.level, message.title) == ("warning", "gpt began to wait for data at step 300")
-    assert Story(restarts=1).titles(Found(waiting)) == []
+    assert Story(restarts=1, counters=Counters(steps=101)).titles(Found(waiting)) == []
+    assert len(Story(restarts=1).titles(Found(waiting))) == 1
+    assert len(Story(findings=(replace(slowed, since_step=20),)).titles(Found(waiting))) == 1
     both = Story(findings=(slowed, waiting)).titles(Found(slowed), Found(waiting))
     assert both == ["gpt slowed down at step 300"]

@@ -48,8 +48,13 @@ class Findings:
         since_step: int,
         now: float,
         settling_seconds: float = 0.0,
+        *,
+        is_news: bool = False,
     ) -> list[events.RunEvent]:
-        """Opens or rewords a finding, or closes it where there is no message."""
+        """Opens or rewords a finding, or closes it where there is no message.
+
+        New words are announced only if they are news.
+        """
         case = self._cases[kind]
         if bool(message) != bool(case.finding):
             case.changed_at = now
@@ -58,7 +63,7 @@ class Findings:
             return []
         announced, case.announced = case.announced, finding
         if finding:
-            return [] if announced else [events.Found(finding)]
+            return [] if announced and not is_news else [events.Found(finding)]
         return [events.Recovered(announced)] if announced else []
 
     def examine(self, status: Status, failure: Failure | None, now: float) -> list[events.RunEvent]:

@@ -17,6 +17,7 @@ class Tally:
 
     def __init__(self, window: int) -> None:
         self.total: int | None = None
+        self.steps = 0  # that have brought one
         self.window: deque[int | None] = deque(maxlen=window)
         self._size = window
 
@@ -26,7 +27,9 @@ class Tally:
         # Most loops give one count at every step, or none, and that is the quickest to check.
         if counts.count(last := counts[-1]) == len(counts):
             count = (last or 0) * len(counts)
+            self.steps += 0 if last is None else len(counts)
         else:
+            self.steps += len(counts) - counts.count(None)
             count = sum(filter(None, counts))
         if count or last == 0:
             self.add(count)
@@ -42,7 +45,7 @@ class Steps:
         # Rows of (seconds, samples, tokens), laid end to end: tuples would wake the collector.
         self.unfolded: list[Any] = []
         self.count = 0
-        self.seconds = 0.0
+        self.seconds = self.last_seconds = 0.0
         self.samples, self.tokens = Tally(window), Tally(window)
         # These two leave out the first step, which pays for compiling and is no guide.
         self.longest_seconds: float | None = None
@@ -78,6 +81,7 @@ class Steps:
             self.longest_seconds = max(self.longest_seconds or 0.0, longest)
         self.count += len(durations)
         self.seconds += sum(durations)
+        self.last_seconds = durations[-1]
         return durations
 
     def mean_seconds(self) -> float | None:

@@ -22,7 +22,7 @@ class Case:
 
     usual: Stretch
     now: Stretch
-    parts: list[Stretch]  # of which `now` is the mean
+    parts: list[Stretch]  # the latest, oldest first
     seconds_left: float | None
     workers: Workers | None  # None for a loader that is not torch's
     cores: int
@@ -141,6 +141,15 @@ def background_save(case: Case) -> str | None:
     )
 
 
+def long_steps(case: Case) -> str | None:
+    if not case.is_explained_by(case.usual.stalled_seconds, case.now.stalled_seconds):
+        return None
+    return (
+        "a few very long steps hold that time, so put any evaluation or save of the loop's own "
+        "inside rec.evaluating() or rec.saving(), or run `trainmon stacks` during one"
+    )
+
+
 def restart(case: Case) -> str | None:
     if case.restarted_on is None:
         return None
@@ -161,6 +170,7 @@ CAUSES: tuple[Callable[[Case], str | None], ...] = (
     background_save,
     host_memory,
     slow_loader,
+    long_steps,
     restart,
 )
 
@@ -174,7 +184,10 @@ def loader(case: Case) -> str:
     """Why the loop waits for data."""
     workers, now = case.workers, case.now
     if workers is None:
-        return "the loop makes each batch as it needs it, so make them ahead in another process"
+        return (
+            "its batches come from no DataLoader that trainmon can see, so give rec.batches() the "
+            "loader itself, or have more processes make them ahead"
+        )
     if workers.count and now.opening_seconds > now.waited_seconds / 2:
         remedy = "make epochs longer" if workers.persist else "set persistent_workers=True"
         return f"most of the wait is for the first batch of each epoch, so {remedy}"

@@ -1,6 +1,7 @@
 """The extension that keeps the findings `slowed` and `input_bound` current."""
 
 from collections.abc import Mapping
+from statistics import median
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
@@ -14,24 +15,25 @@ from trainmon.diagnosis.causes import Case
 from trainmon.diagnosis.host import usable_cores
 from trainmon.diagnosis.meter import Meter
 from trainmon.diagnosis.rule import Rule, Spell
-from trainmon.diagnosis.stretch import Stretch, total
+from trainmon.diagnosis.stretch import Stretch
 from trainmon.loop.run import TICK_SECONDS, Run
 
 _Sum = Annotated[float, Field(ge=0, le=1e30)]
 
+WORSE = 1.5  # a slowdown is told again once steps take this many times as long as was told
+
 
 class _Memory(BaseModel):
-    """What a checkpoint carries to the next process: its latest steps."""
+    """What a checkpoint carries to the next process."""
 
     ranks: int = 1
-    steps: _Sum = 0
-    seconds: _Sum = 0
-    waited_seconds: _Sum = 0
-    work: _Sum = 0
+    age_seconds: _Sum = 0
+    sums: dict[str, _Sum] = {}
 
     @property
     def stretch(self) -> Stretch:
-        return Stretch(self.steps, self.seconds, self.waited_seconds, self.work)
+        known = Stretch._make(self.sums.get(name, 0) for name in Stretch._fields)
+        return known._replace(spare_bytes=0)  # which may be another host's
 
 
 class Diagnosis:
@@ -39,27 +41,34 @@ class Diagnosis:
 
     name = "pace"
 
-    def __init__(self) -> None:
-        self.meter = Meter()
+    def __init__(self, run: Run) -> None:
+        self.meter = Meter(run)
         self._rule, self._memory = Rule(), _Memory()
         self._has_begun = False
         self._onsets: dict[FindingKind, int] = {}
+        self._told_seconds = 0.0  # of a step, when the slowdown was last told
+        self._undone_steps = 0
+        self._earliest_onset = 1  # the steps before a restart or a rollback are not these
 
     def __call__(self, run: Run, intents: Intents) -> None:
         if run.control.stop_reason:
             return
         if not self._has_begun and run.steps.count:
             self._begin(run)
-        if (new := self.meter.read(run)) and self._rule.add(new) and run.peers.rank == 0:
+        if has_rolled_back := run.undone_steps != self._undone_steps:
+            self._undone_steps, self._earliest_onset = run.undone_steps, run.position.step
+            self._onsets = {kind: min(at, run.position.step) for kind, at in self._onsets.items()}
+        has_new_block = (new := self.meter.read(run)) and self._rule.add(new)
+        if (has_new_block or has_rolled_back) and run.peers.rank == 0:
             self._report(run, "slowed", self._rule.slowed)
             self._report(run, "input_bound", self._rule.waiting)
         run.tick_seconds = min(self._rule.seconds_to_next_block, TICK_SECONDS)
 
     def state_dict(self) -> dict[str, Any]:
-        latest = self._rule.latest
-        own = _Memory(ranks=self._memory.ranks, **latest._asdict())
-        # A process that was too short to learn a pace passes on the one that it was given.
-        return (own if own.steps else self._memory).model_dump()
+        if not self._has_begun:
+            return self._memory.model_dump()
+        sums = {name: value for name, value in self._rule.latest._asdict().items() if value}
+        return {"ranks": self._memory.ranks, "age_seconds": self._rule.age_seconds, "sums": sums}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         try:
@@ -70,31 +79,41 @@ class Diagnosis:
 
     def _begin(self, run: Run) -> None:
         """Only now is the number of ranks known. With another one, the pace is another."""
-        self._has_begun, memory = True, self._memory
-        if memory.ranks != run.peers.size:
+        self._has_begun, self._earliest_onset = True, run.first_step + 1
+        earlier = self._memory.stretch
+        if self._memory.ranks != run.peers.size:
             self._memory = _Memory(ranks=run.peers.size)
-        elif memory.steps and memory.seconds:
-            self._rule.go_on_from(memory.stretch)
+        elif earlier.steps and earlier.seconds:
+            self._rule.go_on_from(earlier, self._memory.age_seconds)
 
     def _report(self, run: Run, kind: FindingKind, spell: Spell | None) -> None:
-        message, since = None, 0
+        message, since, is_news = None, 0, False
         if spell:
-            onset = round(max(run.position.step - spell.steps, run.first_step)) + 1
+            is_news = kind == "slowed" and self._is_worse(spell)
+            onset = round(max(run.position.step - spell.steps + 1, self._earliest_onset))
             since = self._onsets.setdefault(kind, onset)
             describe = _slowed if kind == "slowed" else _input_bound
             message = describe(_case(run, spell, since), since)
         else:
             self._onsets.pop(kind, None)
         with run.lock:
-            run.outputs.post(run.findings.report(kind, message, since, run.clock()))
+            news = run.findings.report(kind, message, since, run.clock(), is_news=is_news)
+            run.outputs.post(news)
+
+    def _is_worse(self, spell: Spell) -> bool:
+        paces = [part.pace for part in spell.parts]
+        if "slowed" in self._onsets and min(paces) <= WORSE * self._told_seconds:
+            return False
+        self._told_seconds = median(paces)
+        return True
 
 
 def _case(run: Run, spell: Spell, since_step: int) -> Case:
-    now, planned = total(spell.parts).per_step(), run.position.planned_steps()
+    now, planned = spell.now.per_step(), run.position.planned_steps()
     ranks, is_since_restart = run.peers.summary, 0 < run.first_step == since_step - 1
     now = now._replace(waited_seconds=min(now.waited_seconds, now.seconds))  # a GPU reports late
     usual = spell.usual.per_step() if spell.usual else now
-    load = now.load_over(usual)
+    load = max(1.0, now.load_over(usual))
     return Case(
         usual=usual._replace(
             seconds=load * usual.seconds, waited_seconds=load * usual.waited_seconds

@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing.process
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -39,8 +40,15 @@ class Host:
             self.worker_looks += min(workers, len(states))
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def usable_cores(root: Path = Path("/")) -> int:
+    """This rank's share. torchrun's ranks share their cores, and a container may have a quota."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # "max" is no quota
+        quota, period = map(int, (root / "sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, quota // period)
+    with suppress(KeyError, ValueError, ZeroDivisionError):
+        cores //= int(os.environ["LOCAL_WORLD_SIZE"])
+    return max(1, cores)
 
 
 def _states_of_children() -> Iterator[str]:

@@ -4,75 +4,104 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from trainmon.core.device import DeviceHealth
+from trainmon.core.status import Phase
 from trainmon.diagnosis import interpreter
 from trainmon.diagnosis.host import LOOK_SECONDS, Host
-from trainmon.diagnosis.stretch import Stretch
+from trainmon.diagnosis.stretch import Stretch, total
 from trainmon.loop.run import Run
 from trainmon.runtime.ticker import Ticker
 
-_PAUSED_SHARE = 0.1  # of the time between two readings, beyond which the evidence is a pause's
 _CAPPED_CLOCK_RATIO = 0.7  # a busy GPU often sits at its power cap, at nearly its full speed
 _WATCHED_WAITING_SHARE = 0.1
+_STALL_IN_STEPS = 10
 
 
 class Meter:
-    def __init__(self) -> None:
+    def __init__(self, run: Run) -> None:
+        self._saves = run.control.saves
         self._collector, self._host = interpreter.CollectorClock(), Host()
-        self._last, self._last_at = Stretch(), 0.0
-        self._was_profiled = False
-        self._starved_seconds = 0.0
+        self._last_sums, self._starved_seconds = Stretch(), 0.0
+        self._last_costs, self._costs_of_steps = Stretch(), Stretch()
+        self._is_stepping = self._was_profiled = self._was_saving = False
 
     @contextmanager
-    def gathering_evidence(self) -> Iterator[None]:
+    def gathering_evidence(self, run: Run) -> Iterator[None]:
         """Enter it on the training thread."""
         self._host = Host()
-        with self._collector.running(), Ticker("host", LOOK_SECONDS, self._host.look):
-            yield
+        run.pause_probes.append(self._hear)
+        try:
+            with self._collector.running(), Ticker("host", LOOK_SECONDS, self._host.look):
+                yield
+        finally:
+            run.pause_probes.remove(self._hear)
 
     def read(self, run: Run) -> Stretch | None:
         """None for steps that say nothing of the pace. A `fold` must come first."""
-        counters, now = self._counters(run), run.clock()
-        new, elapsed = counters.since(self._last), now - self._last_at
-        is_first, is_profiled = not self._last.steps, self._was_profiled or run.is_profiled
-        if not (new.steps or run.timeline.pause):
-            return None  # what has happened so far belongs to the step that is under way
-        self._last, self._last_at, self._was_profiled = counters, now, run.is_profiled
-        starved = run.device_time.starved_seconds - self._starved_seconds
-        self._starved_seconds += starved
-        if is_first or is_profiled or not new.seconds:
+        sums = _sums(run)
+        if sums.steps == self._last_sums.steps:
             return None
-        if elapsed - new.seconds > _PAUSED_SHARE * elapsed:
-            new = new._replace(gc_seconds=0, compile_seconds=0, compiles=0, queued_seconds=0)
+        self._hear(run.timeline.phase)
+        new = total([sums.since(self._last_sums), self._costs_of_steps])
+        starved = run.device_time.starved_seconds - self._starved_seconds
+        is_telling = self._last_sums.steps and not (self._was_profiled or run.is_profiled)
+        was_saving, self._was_saving, self._was_profiled = self._was_saving, False, run.is_profiled
+        self._last_sums, self._costs_of_steps = sums, Stretch()
+        self._starved_seconds += starved
+        if not (is_telling and new.seconds):
+            return None
+
         waited = new.waited_seconds if run.device_time.starved_ratio is None else starved
         is_waiting = waited > _WATCHED_WAITING_SHARE * new.seconds
         self._host.workers_to_watch = run.workers.count if run.workers and is_waiting else 0
         ranks = run.peers.summary
         return new._replace(
             waited_seconds=waited,
+            stalled_seconds=_stalled_seconds(run),
             lag_seconds=new.steps * ranks.slowest.lag_seconds if ranks else 0.0,
             uncompiled_steps=new.steps * interpreter.has_compiler_given_up(),
             throttled_steps=new.steps * _is_throttled(run.device_health),
-            saving_steps=new.steps * (run.control.saves.in_flight_since is not None),
+            saving_steps=new.steps * was_saving,
             spare_bytes=new.steps * self._host.spare_bytes,
         )
 
-    def _counters(self, run: Run) -> Stretch:
-        steps, host, compile_times = run.steps, self._host, interpreter.compile_times()
-        with run.lock:
-            return Stretch(
-                steps=steps.count,
-                seconds=steps.seconds,
-                waited_seconds=run.timeline.data_seconds_at_step,
-                work=steps.tokens.total or steps.samples.total or 0,
-                opening_seconds=run.timeline.opening_seconds,
-                gc_seconds=self._collector.seconds(),
-                compile_seconds=sum(compile_times),
-                compiles=len(compile_times),
-                queued_seconds=host.queued_seconds,
-                allocator_retries=run.device_health.allocator_retries or 0,
-                worker_looks=host.worker_looks,
-                busy_worker_looks=host.busy_worker_looks,
-            )
+    def _hear(self, phase: Phase) -> None:
+        """The process's costs run on through an evaluation or a save, where they slow no step."""
+        host, compile_times = self._host, interpreter.compile_times()
+        costs = Stretch(
+            gc_seconds=self._collector.seconds(),
+            compile_seconds=sum(compile_times),
+            compiles=len(compile_times),
+            queued_seconds=host.queued_seconds,
+            worker_looks=host.worker_looks,
+            busy_worker_looks=host.busy_worker_looks,
+        )
+        if self._is_stepping:
+            self._costs_of_steps = total([self._costs_of_steps, costs.since(self._last_costs)])
+            self._was_saving |= self._saves.in_flight_since is not None
+        self._last_costs, self._is_stepping = costs, phase in ("data", "compute")
+
+
+def _sums(run: Run) -> Stretch:
+    steps = run.steps
+    with run.lock:
+        return Stretch(
+            steps=steps.count,
+            seconds=steps.seconds,
+            waited_seconds=run.timeline.data_seconds_at_step,
+            samples=steps.samples.total or 0,
+            steps_with_samples=steps.samples.steps,
+            tokens=steps.tokens.total or 0,
+            steps_with_tokens=steps.tokens.steps,
+            opening_seconds=run.timeline.opening_seconds,
+            allocator_retries=run.device_health.allocator_retries or 0,
+        )
+
+
+def _stalled_seconds(run: Run) -> float:
+    """A stall of any weight outlasts the tick, so it is the last step before a reading."""
+    with run.lock:
+        last, median = run.steps.last_seconds, run.steps.percentile_seconds(0.5)[0]
+    return last if median and last > _STALL_IN_STEPS * median else 0.0
 
 
 def _is_throttled(gpu: DeviceHealth) -> bool:

@@ -23,11 +23,13 @@ FEWEST_BLOCK_STEPS = 4
 
 SLOWED_SHARE = 0.3  # of the usual step, by which each part has to be longer
 SLOWED_DEVIATIONS = 3
+WARM_UP_SECONDS = 600.0  # for which a process may be slower than the one before it
 WAITING_SHARE, WAITING_SHARE_TO_CLOSE = 0.3, 0.2
 
 _RECENT_BLOCKS = 2 * PARTS * max(PART_BLOCKS)
 _OLDER_STRETCHES = 32
 _NEARLY_ALL = 0.85
+_SAME_LOAD = 1.25
 
 
 @dataclass
@@ -37,6 +39,11 @@ class Spell:
     parts: list[Stretch]  # the latest, oldest first
     usual: Stretch | None = None  # for a slowdown
 
+    @property
+    def now(self) -> Stretch:
+        """Without the oldest part, which may have begun before the onset."""
+        return total(self.parts[1:])
+
 
 class Rule:
     def __init__(self) -> None:
@@ -45,26 +52,25 @@ class Rule:
         self._open = Stretch()
         self._recent: deque[Stretch] = deque()
         self._older: list[Stretch] = []
-        self._age_seconds = 0.0
-        self._judged_steps: float | None = None  # in this process, after its first block
+        self.age_seconds = 0.0  # of the run's steps, in all its processes
+        self._is_first_block = True
+        self._judged = Stretch()  # this process's blocks after that one
         self._blocks_since_slowed = self._blocks_since_waiting = 0
 
     @property
     def seconds_to_next_block(self) -> float:
-        length = self._age_seconds / BLOCKS_IN_AN_AGE
+        length = self.age_seconds / BLOCKS_IN_AN_AGE
         return min(max(length, SHORTEST_BLOCK_SECONDS), LONGEST_BLOCK_SECONDS) - self._open.seconds
 
     @property
     def latest(self) -> Stretch:
         """What the run's next process is to compare itself with."""
-        return (
-            total(self.slowed.parts)
-            if self.slowed
-            else self._usual(list(self._recent)[-_RECENT_BLOCKS // 4 :])
-        )
+        if self.slowed:
+            return self.slowed.now
+        return total([*self._older, *self._recent])
 
-    def go_on_from(self, earlier: Stretch) -> None:
-        self._older, self._age_seconds = [earlier], earlier.seconds
+    def go_on_from(self, earlier: Stretch, age_seconds: float) -> None:
+        self._older, self.age_seconds = [earlier], age_seconds
 
     def add(self, new: Stretch) -> bool:
         """Returns whether that has completed a block, and so may have changed the spells."""
@@ -72,11 +78,11 @@ class Rule:
         if self.seconds_to_next_block > 0 or block.steps < FEWEST_BLOCK_STEPS:
             return False
         self._open = Stretch()
-        self._age_seconds += block.seconds
-        if self._judged_steps is None:  # queues of batches and of kernels make the first unusual
-            self._judged_steps = 0
+        self.age_seconds += block.seconds
+        if self._is_first_block:  # queues of batches and of kernels make it unusual
+            self._is_first_block = False
             return False
-        self._judged_steps += block.steps
+        self._judged = total([self._judged, block])
         self._recent.append(block)
         if len(self._recent) > _RECENT_BLOCKS:
             self._retire(self._recent.popleft())
@@ -93,20 +99,25 @@ class Rule:
     def _find_slowdown(self) -> Spell | None:
         blocks = [*self._older, *self._recent]
         for size, parts in self._windows(self._blocks_since_slowed):
-            earlier = blocks[: -PARTS * size]
+            earlier, window = blocks[: -PARTS * size], total(parts)
+            alike = [b for b in earlier if 1 / _SAME_LOAD < window.load_over(b) < _SAME_LOAD]
+            earlier = alike if _in_shortest_blocks(alike) >= PARTS * size else earlier
             if _in_shortest_blocks(earlier) < PARTS * size:
                 break  # a few quick steps at the start must not set the standard
             usual = self._usual(earlier)
             growth = partial(_growth, usual=usual)
             least = min(map(growth, parts))
             if least > SLOWED_SHARE and math.log1p(least) > self._noise(size, usual):
-                return Spell(self._steps_since_rise(size, growth), size, parts, usual)
+                steps = self._steps_since_rise(size, growth, self._blocks_since_slowed)
+                if steps < math.inf or self._judged.seconds >= WARM_UP_SECONDS:
+                    return Spell(steps, size, parts, usual)
         return None
 
     def _find_waits(self) -> Spell | None:
         for size, parts in self._windows(self._blocks_since_waiting):
             if all(_share_waited(part) > WAITING_SHARE for part in parts):
-                return Spell(self._steps_since_rise(size, _wait_per_step), size, parts)
+                steps = self._steps_since_rise(size, _wait_per_step, self._blocks_since_waiting)
+                return Spell(steps, size, parts)
         return None
 
     def _continue(self, spell: Spell, holds: Callable[[Stretch, Spell], bool]) -> Spell | None:
@@ -129,20 +140,23 @@ class Rule:
         logs = [math.log(sum(paces[at : at + size])) for at in range(len(paces) - size + 1)]
         jitter = median(abs(a - b) for a, b in zip(logs, logs[size:], strict=False))
         # A pace that wanders slowly shows only in how far apart the earlier parts lie.
-        earlier = logs[: -PARTS * size]
+        earlier = logs[-4 * PARTS * size : -PARTS * size]
         low, _, high = quantiles(earlier, method="inclusive") if len(earlier) > 1 else (0, 0, 0)
         return SLOWED_DEVIATIONS * max(jitter, (high - low) / 1.35)  # both estimate one deviation
 
-    def _steps_since_rise(self, size: int, figure: Callable[[Stretch], float]) -> float:
+    def _steps_since_rise(
+        self, size: int, figure: Callable[[Stretch], float], most_blocks: int
+    ) -> float:
         """How many of the last steps are best seen as having the figure as it is now, and not 0."""
-        blocks, high = [*self._older, *self._recent], figure(total(self._parts(size)))
+        blocks = [*self._older, *self._recent][-most_blocks:]
+        high = figure(total(self._parts(size)[1:]))
         parts = [total(blocks[max(0, end - size) : end]) for end in range(len(blocks), 0, -size)]
         risen = [min(max(figure(part) / high, 0), 1) * part.steps for part in parts]
         gains = accumulate(up - part.steps / 2 for up, part in zip(risen, parts, strict=True))
         _, oldest = max((gain, at) for at, gain in enumerate(gains))
         # The rise lies in the oldest of those parts or in the one before, which are partly high.
         steps = sum(part.steps for part in parts[:oldest]) + sum(risen[oldest : oldest + 2])
-        return math.inf if steps > _NEARLY_ALL * (self._judged_steps or 0) else steps
+        return math.inf if steps > _NEARLY_ALL * self._judged.steps else steps
 
     @staticmethod
     def _usual(blocks: list[Stretch]) -> Stretch:
@@ -168,7 +182,7 @@ def _in_shortest_blocks(blocks: list[Stretch]) -> float:
 
 def _growth(stretch: Stretch, usual: Stretch) -> float:
     """As a share. Steps that take longer because they do more have not slowed."""
-    return stretch.pace / (usual.pace * stretch.load_over(usual)) - 1
+    return stretch.pace / (usual.pace * max(1.0, stretch.load_over(usual))) - 1
 
 
 def _share_waited(stretch: Stretch) -> float:
@@ -176,7 +190,8 @@ def _share_waited(stretch: Stretch) -> float:
 
 
 def _wait_per_step(stretch: Stretch) -> float:
-    return stretch.waited_seconds / stretch.steps
+    is_much = _share_waited(stretch) > WAITING_SHARE_TO_CLOSE
+    return stretch.waited_seconds / stretch.steps if is_much else 0.0
 
 
 def _is_still_slow(latest: Stretch, spell: Spell) -> bool:

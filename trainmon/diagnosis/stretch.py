@@ -10,9 +10,13 @@ class Stretch(NamedTuple):
     steps: float = 0
     seconds: float = 0.0
     waited_seconds: float = 0.0  # for data, while any GPU had nothing to do
-    work: float = 0  # tokens, or else samples
+    samples: float = 0
+    steps_with_samples: float = 0
+    tokens: float = 0
+    steps_with_tokens: float = 0
 
     opening_seconds: float = 0.0  # of the wait, for the first batch of a pass
+    stalled_seconds: float = 0.0  # in single steps that took far longer than the others
     gc_seconds: float = 0.0
     compile_seconds: float = 0.0
     compiles: float = 0
@@ -33,8 +37,12 @@ class Stretch(NamedTuple):
         return self.seconds / self.steps
 
     def load_over(self, usual: "Stretch") -> float:
-        """How many times as much work each step does, where it is known to do more."""
-        return max(1.0, self.work / self.steps / (usual.work / usual.steps)) if usual.work else 1.0
+        """How many times as much work each step does, or 1 where that is not known."""
+        if self.steps_with_tokens and self.tokens and usual.tokens:
+            return self.tokens / usual.tokens * usual.steps_with_tokens / self.steps_with_tokens
+        if self.steps_with_samples and self.samples and usual.samples:
+            return self.samples / usual.samples * usual.steps_with_samples / self.steps_with_samples
+        return 1.0
 
     def per_step(self) -> "Stretch":
         return Stretch._make(value / self.steps for value in self)

@@ -239,7 +239,9 @@ class FitDriver:
         session.expect(saves=self._writer.lightnings_schedule(), evaluations=self._validations())
         is_stream = math.isinf(batches) or not loaders.is_map_style(trainer.train_dataloader)
         self._may_be_uneven = is_stream and trainer.world_size > 1
+        session.begin_fetch()  # Lightning starts the workers here, and reads ahead in a stream
         plain(fetcher)
+        session.end_fetch(0)
         if self._unfinished:
             # While it is restarting, Lightning guesses at what is left, and skips some schedulers.
             self._fit.on_iteration_done()

@@ -153,7 +153,7 @@ class PlainLoop:
         with run.lock:
             run.position.reopen_body()  # a last step on the batches left over from accumulation
             run.timeline.end_pause_as_work(run.clock())
-        run.tell_probes("compute")
+        run.tell_of_switch("compute")
         run.alarm.ring()
 
     def after_step(self, now: float) -> Due:

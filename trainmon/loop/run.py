@@ -116,6 +116,7 @@ class Run:
         self.device_time, self.device_health = DeviceTime(), DeviceHealth()
         # Each hears on the training thread of every phase that begins. Mostly there is none.
         self.probes: list[Callable[[Phase], None]] = []
+        self.pause_probes: list[Callable[[Phase], None]] = []  # hear only of pauses and their ends
         self.workers: Workers | None = None  # of the latest pass's loader
         # On every rank, from a profile's start until its last step is folded. Such steps are slow.
         self.is_profiled = False
@@ -250,7 +251,12 @@ class Run:
             lasted = self.timeline.switch(pause, self.clock())
             if left == "other" and lasted and may_recur:
                 self.forecast.add_pause("other", lasted, self.position.step)
-        self.tell_probes(pause or "compute")
+        self.tell_of_switch(pause or "compute")
+
+    def tell_of_switch(self, phase: Phase) -> None:
+        for probe in self.pause_probes:
+            probe(phase)
+        self.tell_probes(phase)
 
     def tell_probes(self, phase: Phase) -> None:
         for probe in self.probes.copy():  # a probe may remove itself

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from trainmon.core.events import Ended, Found, Recovered, RolledBack, Stamped, Started
-from trainmon.core.status import RUN_ME_AGAIN, FindingKind, Status, exit_code
+from trainmon.core.status import RUN_ME_AGAIN, Finding, FindingKind, Status, exit_code
 from trainmon.notifying import wording
 from trainmon.notifying.message import Message
 
@@ -51,8 +51,7 @@ class News:
                 if not status.restarts or stamped.step != status.step - status.counters.steps:
                     self._untold["diverged"] = _Untold(event, now + VERDICT_SECONDS)
             case Found(finding) if finding.kind == "input_bound":
-                # It was told of before the restart, or else as the slowdown that it came with.
-                if not (status.restarts or any(f.kind == "slowed" for f in status.findings)):
+                if not _is_known(finding, status):
                     self._untold["input_bound"] = _Untold(event, now)
             case Found(finding):
                 # A job that requeues itself is not meant to fit, and a resumed one was told before.
@@ -88,3 +87,11 @@ class News:
         has_worked = status.counters.steps or status.counters.evaluations
         is_finished = status.stop_reason in ("completed", "data_exhausted")
         return bool(has_worked) or not (is_finished and status.restarts)
+
+
+def _is_known(waiting: Finding, status: Status) -> bool:
+    """Whether it was told of before the restart, or else as the slowdown that it came with."""
+    if status.restarts and waiting.since_step <= status.step - status.counters.steps + 1:
+        return True
+    onsets = (finding.since_step for finding in status.findings if finding.kind == "slowed")
+    return any(abs(at - waiting.since_step) <= status.step - waiting.since_step for at in onsets)

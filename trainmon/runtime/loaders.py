@@ -16,8 +16,10 @@ class Workers:
     persist: bool
 
 
-def workers_of(loader: object) -> Workers | None:
-    """None unless it is a DataLoader, or wraps one."""
+def workers_of(loader: Any) -> Workers | None:
+    """None unless it is a DataLoader, or wraps one. Of Lightning's several, the first counts."""
+    if type(loader) in (dict, list, tuple):
+        loader = next(iter(loader.values() if type(loader) is dict else loader), None)
     loader = unwrapped(loader)
     loader = getattr(loader, "base_dataloader", loader)
     count = getattr(loader, "num_workers", None)
