@@ -1,9 +1,8 @@
 """What trainmon costs a training loop. Each figure is compared with another from the same run.
 
-Usage: python benchmarks/overhead.py [step] [tensor] [loop] [latency] [memory] [start]
+Usage: python benchmarks/overhead.py [step] [tensor] [latency] [memory] [start]
 """
 
-import contextlib
 import logging
 import os
 import statistics
@@ -11,15 +10,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
+from http_client import Answer, fetching
 
 import trainmon
 
-CLIENT = Path(__file__).with_name("http_client.py")
 ROUNDS = 9
 
 
@@ -96,89 +95,22 @@ def tensor() -> None:
     print(f"that is {ours / add_scalar:.3f} of add_scalar")
 
 
-def millisecond_of_training() -> Callable[[], object]:
-    import torch
-
-    torch.set_num_threads(1)
-    layers = [m for _ in range(2) for m in (torch.nn.Linear(96, 96), torch.nn.ReLU())]
-    model, inputs = torch.nn.Sequential(*layers), torch.ones(96, 96)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0)
-
-    def train() -> object:
-        loss = model(inputs).square().mean()
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        return loss
-
-    return train
-
-
-@contextlib.contextmanager
-def client(rec: trainmon.Recorder, route: str, *options: str) -> Iterator[list[float]]:
-    """Fetches from another process while entered. The list then holds the time of each answer."""
-    command = [sys.executable, CLIENT, f"{rec.url}{route}", *options]
-    environment = os.environ | {"TRAINMON_TOKEN": rec.token or ""}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
-        process.stdout.readline()
-        seconds: list[float] = []
-        yield seconds
-        seconds += map(float, process.communicate()[0].split())
-
-
-class Pace(NamedTuple):
-    steps_per_second: float
-    running_share: float  # of the wall time; unlike the speed, it ignores the processor's moods
-
-
-def pace(train: Callable[[], object], rec: trainmon.Recorder | None, seconds: float) -> Pace:
-    began, cpu_began, done = time.perf_counter(), time.thread_time(), 0
-    for _ in rec.batches(range(10**9)) if rec else range(10**9):
-        loss = train()
-        done += 1
-        if rec:
-            rec.step(loss=loss, samples=96)
-        if (elapsed := time.perf_counter() - began) > seconds:
-            break
-    return Pace(done / elapsed, (time.thread_time() - cpu_began) / elapsed)
-
-
-def compare(train: Callable[[], object], route: str, *, flood: bool, pairs: int) -> str:
-    """Medians over recorded stretches, each beside a bare one before and after it."""
-    speeds, shares, posts = [], [], []
-    after = pace(train, None, 0.5)
-    for _ in range(pairs):
-        with recorder() as rec, contextlib.ExitStack() as clients:
-            options = ["--clients=8", "--pause=0"] if flood else ["--pause=1"]
-            clients.enter_context(client(rec, route, *options))
-            answers = clients.enter_context(client(rec, "/evaluate", "--post")) if flood else []
-            pace(train, rec, 1.2)  # past the first answer, and the server's savings
-            recorded = pace(train, rec, 1)
-        before, after = after, pace(train, None, 0.5)
-        for ratios, ours, *bare in zip((speeds, shares), recorded, before, after, strict=True):
-            ratios.append(ours / statistics.mean(bare))
-        posts += answers
-    low, speed, high = statistics.quantiles(speeds, n=4)
-    return (
-        f"{speed:.3f} of the bare speed (quartiles {low:.2f} to {high:.2f}), "
-        f"{statistics.median(shares):.3f} of its running time"
-    ) + (f"; a POST took at most {max(posts):.2f} s" if flood else "")
-
-
-def loop() -> None:
-    train = millisecond_of_training()
-    print(f"a bare step takes {1000 / pace(train, None, 2).steps_per_second:.2f} ms")
-    print("scraped every second:", compare(train, "/metrics", flood=False, pairs=25))
-    for route in ("/metrics", "/status", "/history", "/", "/stacks", "/missing"):
-        print(f"8 clients on {route}:", compare(train, route, flood=True, pairs=7))
+def client(
+    rec: trainmon.Recorder, route: str, *options: str
+) -> AbstractContextManager[list[Answer]]:
+    return fetching(f"{rec.url}{route}", rec.token, *options)
 
 
 def latency() -> None:
-    for name, train in (("torch", millisecond_of_training()), ("Python", lambda: sum(range(9999)))):
-        with recorder() as rec, client(rec, "/metrics", "--pause=0.3") as seconds:
-            pace(train, rec, 40)
-        cuts = statistics.quantiles(seconds, n=100, method="inclusive")
+    from flood import keep_stepping, millisecond_of_training, recorded
+
+    def python() -> int:
+        return sum(range(9999))
+
+    for name, train in (("torch", millisecond_of_training()), ("Python", python)):
+        with recorded(train) as (rec, step), client(rec, "/metrics", "--pause=0.3") as answers:
+            keep_stepping(step, 40)
+        cuts = statistics.quantiles([a.seconds for a in answers], n=100, method="inclusive")
         print(f"/metrics beside {name}: p50 {1e3 * cuts[49]:.0f} ms, p99 {1e3 * cuts[98]:.0f} ms")
 
 
@@ -197,24 +129,33 @@ def memory() -> None:
 
 
 def start() -> None:
-    def seconds(*command: str | Path) -> float:
-        times = []
-        for _ in range(ROUNDS):
-            began = time.perf_counter()
-            subprocess.run(command, check=True, capture_output=True)
-            times.append(time.perf_counter() - began)
-        return statistics.median(times)
+    def seconds(command: list[str | Path]) -> float:
+        began = time.perf_counter()
+        subprocess.run(command, check=True, capture_output=True)
+        return time.perf_counter() - began
 
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
-    bare, imported = (seconds(sys.executable, "-c", code) for code in ("", "import trainmon"))
-    print(f"import trainmon: {1000 * (imported - bare):.0f} ms over Python's {1000 * bare:.0f} ms")
-    with recorder():
-        status = seconds(Path(sys.executable).with_name("trainmon"), "status")
-    print(f"trainmon status: {status:.2f} s")
+    python, hide_click = [sys.executable, "-c"], "import sys; sys.modules['click'] = None"
+    commands = {
+        "python": [*python, ""],
+        "import trainmon": [*python, "import trainmon"],
+        "trainmon status": [Path(sys.executable).with_name("trainmon"), "status"],
+        # httpx loads its own command line if Click, Rich and Pygments are there, as with trainmon.
+        "import httpx": [*python, "import httpx"],
+        "import httpx without Click": [*python, f"{hide_click}; import httpx"],
+    }
+    with recorder() as rec:
+        record(rec, 1000)
+        turns = [{name: seconds(c) for name, c in commands.items()} for _ in range(3 * ROUNDS)]
+    medians = {name: statistics.median(turn[name] for turn in turns) for name in commands}
+    print(", ".join(f"{name} {1000 * median:.0f} ms" for name, median in medians.items()))
+    for name in ("import httpx", "import httpx without Click"):
+        low, ratio, high = statistics.quantiles(t["trainmon status"] / t[name] for t in turns)
+        print(f"trainmon status: {ratio:.2f} of {name} (quartiles {low:.2f} to {high:.2f})")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (step, memory, start, tensor, loop, latency)}
+    parts = {part.__name__: part for part in (step, memory, start, tensor, latency)}
     if unknown := set(sys.argv[1:]) - set(parts):
         sys.exit(f"no such benchmark: {', '.join(sorted(unknown))}\n{__doc__}")
     logging.getLogger("trainmon").setLevel(logging.ERROR)
