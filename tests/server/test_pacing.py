@@ -31,12 +31,28 @@ def test_steady_work_gets_its_share_and_the_savings_however_long_the_rest(budget
     assert cpu.now == pytest.approx((clock.now - 86400) * SHARE + SAVINGS_SECONDS)
 
 
-def test_a_page_and_a_scrape_each_second_never_wait(budget, clock, cpu):
+def test_two_pages_and_a_scrape_each_second_never_wait(budget, clock, cpu):
+    """A page asks three times in two seconds. With cold caches, an answer takes up to 3 ms."""
     for _ in range(100):
         clock.advance(1)
         for _ in range(4):
-            cpu.advance(0.005)
+            cpu.advance(0.003)
             assert budget.pause_seconds() == 0
+
+
+def test_a_flood_of_readers_leaves_the_overdraft_to_commands(budget, clock, cpu, monkeypatch):
+    async def sleep(seconds):
+        clock.advance(seconds)
+
+    async def flood():
+        for _ in range(1000):
+            await budget.turn()
+            cpu.advance(0.006)  # twice the usual
+            assert budget.pause_seconds(pacing.OVERDRAFT_SECONDS) == 0
+
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    asyncio.run(flood())
+    assert cpu.now == pytest.approx(clock.now * SHARE + SAVINGS_SECONDS, abs=0.01)
 
 
 def test_a_full_garbage_collection_delays_no_reader(budget, cpu):

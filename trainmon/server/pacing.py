@@ -11,12 +11,16 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
-SHARE = 0.03  # of one core
+# Of one core, for the server's thread and again for its reader of the history. The loop loses more
+# than their CPU time: at each hand-over of the GIL it sleeps, and then wakes to cold caches.
+SHARE = 0.015
 SAVINGS_SECONDS = 0.1  # of CPU time, like the overdraft
 OVERDRAFT_SECONDS = 0.025
 # A longer stretch is an import or a full garbage collection, which the next reader didn't cause.
 MAX_CHARGE_SECONDS = 0.015
-MAX_TURN_SECONDS = 0.1  # so that the queue moves while others keep the budget overdrawn
+# So that the queue moves while others keep the budget overdrawn. It must be long enough to pay for
+# a request, or a flood of readers would use up the overdraft, and commands would wait.
+MAX_TURN_SECONDS = 0.5
 
 T = TypeVar("T")
 
