@@ -90,12 +90,12 @@ def status_card(seen: Observation) -> Group:
     table.add_column(overflow="fold")
     for finding in status.findings:
         table.add_row(_plain(text.label(finding)), _plain(finding.message, _colour_of([finding])))
-    table.add_row("progress", progress)
+    table.add_row(_plain("progress"), progress)
     for label, value in _facts(seen).items():
         if value:
-            table.add_row(label, _plain(value))
+            table.add_row(_plain(label), _plain(value))
     for index, line in enumerate(_latest_events(seen)):
-        table.add_row("" if index else "events", _plain(line))
+        table.add_row(_plain("" if index else "events"), _plain(line))
     heading = [_plain(status.name, "bold"), _plain(seen.condition, colour(seen))]
     return Group(Text("  ").join(heading), table)
 
