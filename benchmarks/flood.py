@@ -213,10 +213,10 @@ PARTS: dict[str, tuple[Callable[[float], str], float]] = {
     "scrape": (partial(served, ["/metrics"], ("--prometheus", "--pause=2")), 60),
     "one": (partial(served, ["/metrics"], ("--pause=0",)), 30),
     "eight": (partial(served, ["/metrics"], EIGHT), 30),
-    "reconnecting": (partial(served, ["/metrics"], (*EIGHT, "--reconnect")), 20),
-    **{route: (partial(served, [route], EIGHT), 20) for route in ROUTES},
+    "reconnecting": (partial(served, ["/metrics"], (*EIGHT, "--reconnect")), 15),
+    **{route: (partial(served, [route], EIGHT), 15) for route in ROUTES},
     # Reads of the history have a thread and a budget of their own, so this spends both budgets.
-    "mixed": (partial(served, ["/metrics", "/curves"], ("--clients=4", "--pause=0")), 30),
+    "mixed": (partial(served, ["/metrics", "/curves"], ("--clients=4", "--pause=0")), 50),
     "answers": (answer_times, 20),
 }
 
