@@ -5,6 +5,7 @@ Each figure is the loop's speed under a load over its speed without, with a 95% 
 
 import argparse
 import contextlib
+import gc
 import itertools
 import logging
 import os
@@ -79,6 +80,7 @@ def recorded(train: Step) -> Iterator[tuple[trainmon.Recorder, Step]]:
             next(batches)
             rec.step(loss=train(), samples=64)
 
+        gc.collect()  # or the full collection that the imports have made due would fall on a turn
         yield rec, step
 
 
