@@ -79,6 +79,20 @@ def compiled():
     return {"before": before, "after": figures(), "request": outcome(request)}
 
 
+def ranges_across_profiles():
+    requests = []
+    with trainmon.Recorder(serve=False) as rec:
+        for _ in range(6):
+            with torch.profiler.record_function("epoch"):
+                for step in range(5):
+                    if step == 3:
+                        requests.append(ask(rec, steps=3))
+                    for _ in range(200):
+                        work()
+                    rec.step()
+    return [request().state for request in requests]
+
+
 def job(during, **settings):
     """Rank 1 alone computes a tanh."""
     flags, saves = [], []
@@ -115,6 +129,18 @@ def in_turn(*orders, during=lambda rec: None, **settings):
 
 def each_rank():
     return in_turn({"rank": 1, "steps": 3}, {"rank": 2}, {"rank": 0, "steps": 4})
+
+
+def collective_across_the_end():
+    group, pending = dist.new_group(), []
+
+    def during(rec):
+        if RANK == 0 and rec._run.is_profiled and not pending:
+            pending.append(dist.all_reduce(torch.ones(1), group=group, async_op=True))
+
+    result = in_turn({"steps": 2}, during=during)
+    (pending or [dist.all_reduce(torch.ones(1), group=group, async_op=True)])[0].wait()
+    return result
 
 
 def own_profiler_on_rank_1():

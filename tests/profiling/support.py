@@ -8,6 +8,7 @@ import torch
 
 MATRIX = torch.ones(64, 64)
 PREPARE = torch.autograd.profiler._prepare_profiler
+ENTER = torch.profiler.record_function.__enter__
 
 
 def work():
@@ -45,6 +46,7 @@ def assert_torch_is_as_it_was():
     assert not torch.autograd._profiler_enabled()
     assert not torch.autograd.profiler._is_profiler_enabled
     assert torch.autograd.profiler._prepare_profiler is PREPARE
+    assert torch.profiler.record_function.__enter__ is ENTER
     with torch.autograd.profiler.profile(use_kineto=True) as own:
         work()
     assert "aten::mm" in [event.name for event in own.function_events]

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from tests.profiling.support import ask, names, steps, work
+from tests.profiling.support import ask, events, names, steps, work
 from tests.ranks.launch import results
 from tests.support import ROOT
 
@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 
 ON_RANKS = [
     "each_rank",
+    "collective_across_the_end",
     "own_profiler_on_rank_1",
     "own_profiler_starts_on_rank_1",
     "stopped_meanwhile",
@@ -65,6 +66,18 @@ def test_a_compiled_step_is_not_compiled_again(alone):
     [result] = alone("compiled")
     assert (result["request"]["state"], result["before"][0] > 0) == ("done", True)
     assert result["after"] == result["before"]
+
+
+def test_a_range_may_open_in_one_profile_and_close_in_the_next(tmp_path):
+    unmapped_when_freed = {"MALLOC_MMAP_THRESHOLD_": "4096"}
+    read = launch(tmp_path, ["ranges_across_profiles"], unmapped_when_freed)
+    assert read("ranges_across_profiles") == [["done"] * 6]
+
+
+def test_no_range_of_gloos_is_left_to_end_in_freed_memory(ranks):
+    [request] = ranks("collective_across_the_end")[0]["requests"]
+    seen = {event["name"] for event in events(request["path"])}
+    assert seen & {"c10d::allreduce_", "gloo:all_reduce"} == {"c10d::allreduce_"}
 
 
 class Witness(torch.utils.data.Dataset):

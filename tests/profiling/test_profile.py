@@ -53,6 +53,19 @@ def test_the_trace_has_the_steps_and_the_phases_around_their_operators(recorder,
     assert f"profiled 3 steps: {path}" in caplog.messages
 
 
+def test_a_range_does_not_count_a_save_as_its_own_time(recorder):
+    with recorder(save=lambda step: None, save_every="2 steps") as rec:
+        request = ask(rec, steps=2)
+        rec.step()
+        with torch.profiler.record_function("around"):
+            steps(rec, 1)
+            work()
+        steps(rec, 1)
+    seen = slices(request().path, "operator")
+    around, *operators = (event for event in seen if event["name"] in ("around", "aten::mm"))
+    assert [e["ts"] < around["ts"] + around["dur"] for e in operators] == [True, False, False]
+
+
 def test_the_slices_of_each_track_nest_as_perfetto_requires(recorder):
     model = torch.nn.TransformerEncoderLayer(32, 4, 64)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -64,7 +77,7 @@ def test_the_slices_of_each_track_nest_as_perfetto_requires(recorder):
                 optimizer.step()
                 rec.step()
     whole = [event for event in events(request().path) if event["ph"] == "X"]
-    assert [event["name"] for event in whole].count("open at the end") == 2
+    assert [event["name"] for event in whole].count("open at the end") == 3
     ends_by_track = {}
     for event in whole:
         start, length = round(event["ts"] * 1000), round(event["dur"] * 1000)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from trainmon.profiling import rivals
+from trainmon.profiling import ranges, rivals
 from trainmon.profiling.profiler import ProfileError
 from trainmon.profiling.spans import Span
 
@@ -34,9 +34,11 @@ class Recording:
             activities=[kinds.CPU, kinds.CUDA] if self.on_cuda else [kinds.CPU]
         )
         self._unhook: Callable[[], None] = lambda: None
+        self._twins = ranges.Twins()
         _running.append(self)
         try:
-            self._profile.start()
+            with ranges.left_out():
+                self._profile.start()
         except BaseException:
             self.stop()
             raise
@@ -46,6 +48,8 @@ class Recording:
         """Whether this thread's operators are recorded."""
         if self._is_mine_and_running:
             _autograd._enable_record_function(is_on)
+            if not is_on:  # or the time that is not recorded would count as the open range's own
+                self._twins.end_all()
 
     def make_way_if_asked(self) -> None:
         if self.is_displaced:
@@ -70,6 +74,7 @@ class Recording:
             return None
         self.listen(True)
         try:
+            self._twins.end_all()
             # With no profiler on, this would return a result whose every use crashes.
             is_on = self._is_mine_and_running and _autograd._profiler_enabled()
             return _autograd._disable_profiler() if is_on else None
@@ -89,6 +94,7 @@ class Recording:
 
     def _forget(self) -> None:
         self._unhook()
+        self._twins.unhook()
         _autograd.profiler._run_on_profiler_stop()
         if self._profile.profiler:  # until it is collected, it would pass for one that warms up
             self._profile.profiler.entered = False
@@ -123,7 +129,8 @@ def _after_fork_in_child() -> None:
     Stopping it there would call CUDA, which a forked child must not.
     """
     for recording in _running[:]:
-        recording.listen(False)
+        if recording._is_mine_and_running:
+            _autograd._enable_record_function(False)
         recording._forget()
 
 
