@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 from trainmon.core.requests import Operator
 from trainmon.profiling.marks import Marks
 from trainmon.profiling.operators import top_operators
-from trainmon.profiling.recording import _span
+from trainmon.profiling.recording import Recording, _span
 from trainmon.profiling.spans import Span
 from trainmon.profiling.trace import compressed, trace_events
 
@@ -18,7 +19,6 @@ ON_A_GPU = [
     Span("Optimizer.step", 0, 10 * S, lane=7, id=1),
     Span("aten::add", 1 * S, 6 * S, lane=7, id=2),
     Span("cudaLaunchKernel", 2 * S, 3 * S, lane=7, id=3, caller=2),
-    Span("Optimizer.step", 4 * S, 12 * S, lane=7, id=1, caller=1, device=0),
     Span("add_kernel", 4 * S, 5 * S, lane=7, id=3, caller=2, device=0),
     Span("aten::mm", 7 * S, 8 * S, lane=7, id=3),
     Span("gemm", 9 * S, 12 * S, lane=7, id=4, caller=3, device=0),
@@ -48,6 +48,35 @@ def test_a_kernels_time_goes_to_the_operator_that_launched_it():
         Operator("aten::mm", 1, 1.0, 3.0, 0.75),
         Operator("aten::add", 1, 4.0, 1.0, 0.25),
     )
+
+
+@pytest.mark.parametrize(
+    ("launch", "caller", "name"),
+    [
+        ([Span("fused", 0, S, lane=7, id=9)], 9, "fused"),
+        ([Span("cudaGraphLaunch", 0, S, lane=7, id=5)], 0, "fused"),
+        (
+            [Span("cudaEventRecord", 0, 1, 7, id=9), Span("aten::sum", 1, S, 7, id=9)],
+            9,
+            "aten::sum",
+        ),
+    ],
+    ids=["compiled", "replayed", "a call to CUDA has the operator's id"],
+)
+def test_no_kernel_is_lost_or_misplaced(launch, caller, name):
+    kernel = Span("fused", 12 * S, 24 * S, lane=7, id=5, caller=caller, device=0)
+    top = top_operators([*launch, *ON_A_GPU, kernel])[0]
+    assert (top.name, top.calls, top.device_seconds, top.share_ratio) == (name, 1, 12.0, 0.75)
+
+
+def test_only_the_stream_of_the_device_that_trains_is_waited_for(monkeypatch):
+    waited = []
+    stream = lambda device: SimpleNamespace(synchronize=lambda: waited.append(device))  # noqa: E731
+    recording = Recording(device=1)
+    recording.on_cuda = True
+    monkeypatch.setattr(torch.cuda, "current_stream", stream)
+    recording.take()
+    assert waited == [1]
 
 
 def test_a_kernel_has_a_track_of_its_own_and_an_arrow_from_its_launch():

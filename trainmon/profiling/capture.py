@@ -43,7 +43,7 @@ class Capture:
     def __init__(self, run: Run) -> None:
         hide_from_compiler(Capture)
         self._run, self._step = run, run.position.step
-        self._recording = Recording(on_cuda=run.device is not None)
+        self._recording = Recording(run.device)
         self._marks = Marks(time.time_ns(), run.steps_here)
         self._bytes_before = _private_bytes()
         self._is_halted = self._is_full = False

@@ -1,5 +1,6 @@
 """The operators that took the most time, counted as torch's own table counts them."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
@@ -8,6 +9,7 @@ from trainmon.profiling.spans import Span
 
 SHOWN = 10
 MAX_NAME_CHARACTERS = 200
+_CALL_TO_CUDA = re.compile(r"cu(da)?[A-Z]")  # its id is of another series than the operators'
 
 
 def top_operators(spans: Iterable[Span]) -> tuple[Operator, ...]:
@@ -21,7 +23,7 @@ def top_operators(spans: Iterable[Span]) -> tuple[Operator, ...]:
             kernels.append(span)
             continue
         calls[span.name] += 1
-        if not span.caller:
+        if not (span.caller or _CALL_TO_CUDA.match(span.name)):
             names.setdefault(span.id, span.name)
         if span.is_async:
             continue
@@ -34,8 +36,9 @@ def top_operators(spans: Iterable[Span]) -> tuple[Operator, ...]:
         around.append(span)
     for kernel in kernels:
         name = names.get(kernel.caller) if kernel.caller else None
-        if name and name != kernel.name:  # under its own name, a range only spans its kernels
-            on_device[name] += kernel.end_ns - kernel.start_ns
+        if name is None:  # launched by no operator, as those of a replayed graph are
+            calls[name := kernel.name] += 1
+        on_device[name] += kernel.end_ns - kernel.start_ns
 
     times = on_device or on_host
     total = times.total()

@@ -23,11 +23,12 @@ _running: list["Recording"] = []
 class Recording:
     """It belongs to the thread that made it: torch keeps a profiler's state for each thread."""
 
-    def __init__(self, *, on_cuda: bool) -> None:
+    def __init__(self, device: int | None) -> None:
         if rivals.is_any_running():
             raise ProfileError("the script's own profiler is running, and torch allows only one")
         kinds = _profiler.ProfilerActivity
-        self.on_cuda = on_cuda and kinds.CUDA in _profiler.supported_activities()
+        self._device = device
+        self.on_cuda = device is not None and kinds.CUDA in _profiler.supported_activities()
         self._thread, self._has_stopped = threading.get_ident(), threading.Event()
         self.is_displaced = False
         self._profile = _profiler.profile(
@@ -59,8 +60,10 @@ class Recording:
     def take(self) -> tuple[int, Iterator[Span]]:
         """Stops, and gives the number of events and the events, oldest first."""
         try:
+            # The last step's kernels may not have run yet. Not the whole device, where another
+            # stream may wait for a rank that is waiting for this one.
             if self.on_cuda:
-                torch.cuda.synchronize()  # the last step's kernels may not have run yet
+                torch.cuda.current_stream(self._device).synchronize()
         finally:
             result = self.stop()
         if result is None:
