@@ -14,6 +14,7 @@ import torch
 
 from trainmon.runtime.compiler import hide_from_compiler
 
+_autograd: Any = torch.autograd
 _native: Any = torch._C._profiler
 _profiler: Any = torch.autograd.profiler
 
@@ -60,6 +61,6 @@ class Twins:
         _profiler.record_function.__enter__, _profiler.record_function.__exit__ = self._plain
 
     def _begin(self, range_: Any) -> None:
-        if torch.autograd._profiler_enabled():
+        if _autograd._profiler_enabled():
             self._open[range_] = twin = _native._RecordFunctionFast(range_.name)
             twin.__enter__()
