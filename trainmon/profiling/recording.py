@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from trainmon.profiling import rivals
+from trainmon.profiling import ranges, rivals
 from trainmon.profiling.profiler import ProfileError
 from trainmon.profiling.spans import Span
 
@@ -23,20 +23,23 @@ _running: list["Recording"] = []
 class Recording:
     """It belongs to the thread that made it: torch keeps a profiler's state for each thread."""
 
-    def __init__(self, *, on_cuda: bool) -> None:
+    def __init__(self, device: int | None) -> None:
         if rivals.is_any_running():
             raise ProfileError("the script's own profiler is running, and torch allows only one")
         kinds = _profiler.ProfilerActivity
-        self.on_cuda = on_cuda and kinds.CUDA in _profiler.supported_activities()
+        self._device = device
+        self.on_cuda = device is not None and kinds.CUDA in _profiler.supported_activities()
         self._thread, self._has_stopped = threading.get_ident(), threading.Event()
         self.is_displaced = False
         self._profile = _profiler.profile(
             activities=[kinds.CPU, kinds.CUDA] if self.on_cuda else [kinds.CPU]
         )
         self._unhook: Callable[[], None] = lambda: None
+        self._twins = ranges.Twins()
         _running.append(self)
         try:
-            self._profile.start()
+            with ranges.left_out():
+                self._profile.start()
         except BaseException:
             self.stop()
             raise
@@ -46,6 +49,8 @@ class Recording:
         """Whether this thread's operators are recorded."""
         if self._is_mine_and_running:
             _autograd._enable_record_function(is_on)
+            if not is_on:  # or the time that is not recorded would count as the open range's own
+                self._twins.end_all()
 
     def make_way_if_asked(self) -> None:
         if self.is_displaced:
@@ -55,8 +60,10 @@ class Recording:
     def take(self) -> tuple[int, Iterator[Span]]:
         """Stops, and gives the number of events and the events, oldest first."""
         try:
+            # The last step's kernels may not have run yet. Not the whole device, where another
+            # stream may wait for a rank that is waiting for this one.
             if self.on_cuda:
-                torch.cuda.synchronize()  # the last step's kernels may not have run yet
+                torch.cuda.current_stream(self._device).synchronize()
         finally:
             result = self.stop()
         if result is None:
@@ -70,6 +77,7 @@ class Recording:
             return None
         self.listen(True)
         try:
+            self._twins.end_all()
             # With no profiler on, this would return a result whose every use crashes.
             is_on = self._is_mine_and_running and _autograd._profiler_enabled()
             return _autograd._disable_profiler() if is_on else None
@@ -89,6 +97,7 @@ class Recording:
 
     def _forget(self) -> None:
         self._unhook()
+        self._twins.unhook()
         _autograd.profiler._run_on_profiler_stop()
         if self._profile.profiler:  # until it is collected, it would pass for one that warms up
             self._profile.profiler.entered = False
@@ -123,7 +132,8 @@ def _after_fork_in_child() -> None:
     Stopping it there would call CUDA, which a forked child must not.
     """
     for recording in _running[:]:
-        recording.listen(False)
+        if recording._is_mine_and_running:
+            _autograd._enable_record_function(False)
         recording._forget()
 
 
