@@ -60,10 +60,16 @@ def step() -> None:
             seconds.observe(now - last)
             last = now
 
+    def varying(steps: int) -> None:
+        for batch in rec.batches(range(steps)):
+            rec.step(loss=0.5, tokens=batch)
+        rec.status()
+
     with recorder() as rec:
-        times = microseconds({"ours": lambda n: record(rec, n), "hand": by_hand}, 20_000)
-    ours, hand = times.values()
+        loops = {"ours": lambda n: record(rec, n), "varying": varying, "hand": by_hand}
+        ours, varied, hand = microseconds(loops, 20_000).values()
     print(f"batches() + step(): {ours:.2f} µs, {ours / hand:.2f} of by hand ({hand:.2f} µs)")
+    print(f"with a count that changes at each step: {varied / hand:.2f} of by hand")
 
 
 def tensor() -> None:

@@ -223,7 +223,7 @@ class Recorder:
     ) -> Due:
         """Call it once per optimizer step, after the scheduler: a save may happen inside it."""
         # The fast path: it stores a few numbers and compares them with the alarm, nothing more.
-        clock, timeline, position, alarm, open_scalars, rows = self._at_hand
+        clock, timeline, position, alarm, open_scalars, given, durations = self._at_hand
         if timeline.pause:
             self._loop.before_step()
         step = position.step + 1
@@ -234,14 +234,17 @@ class Recorder:
             self._run.scalars.put("loss", loss, step)
         if scalars:
             self._run.scalars.put_all(scalars, step)
-        # Larger counts are checked in convert(): Python compares small integers faster.
-        if samples is not None and (type(samples) is not int or not 0 <= samples < 10**9):
-            samples = self._run.sample_counts.convert(samples)
-        if tokens is not None and (type(tokens) is not int or not 0 <= tokens < 10**9):
-            tokens = self._run.token_counts.convert(tokens)
+        if samples is not given.samples or tokens is not given.tokens:
+            # Larger counts are checked in convert(): Python compares small integers faster.
+            if samples is not None and (type(samples) is not int or not 0 <= samples < 10**9):
+                samples = self._run.sample_counts.convert(samples)
+            if tokens is not None and (type(tokens) is not int or not 0 <= tokens < 10**9):
+                tokens = self._run.token_counts.convert(tokens)
+            given.changes += step, samples, tokens
+            given.samples, given.tokens = samples, tokens
 
         now = clock()
-        rows += now - timeline.step_began, samples, tokens
+        durations.append(now - timeline.step_began)
         timeline.step_began = now
         timeline.data_seconds_at_step = timeline.data_seconds
         position.batches_at_step = position.batches

@@ -117,8 +117,8 @@ class Rank:
                 position.stage, self.rung = "last_batch", True
             yield
             self.now += self.step_seconds
-            self.steps.unfolded += self.step_seconds, None, None
-            self.steps.fold()
+            self.steps.unfolded.append(self.step_seconds)
+            self.steps.fold(position.step + 1)
             position.batches_at_step = position.batches
             position.step += 1
             yield

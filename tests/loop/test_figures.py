@@ -3,6 +3,7 @@ import gc
 import json
 import math
 import pickle
+import random
 import threading
 import weakref
 
@@ -229,3 +230,18 @@ def test_a_reader_on_another_thread_loses_no_step(recorder, train):
         done.set()
         reader.join()
     assert (rec.status().counters.steps, rec.status().samples) == (50_000, 150_000)
+
+
+@pytest.mark.parametrize("read_every", [1, 3, 7, 1000])
+def test_counts_that_repeat_change_or_are_left_out_all_add_up(recorder, clock, read_every):
+    generator = random.Random(read_every)
+    given = [generator.choice([None, 0, 8, 8, 8, 4096]) for _ in range(200)]
+    with recorder(window=10, log_every="off") as rec:
+        for step, count in enumerate(given, 1):
+            clock.advance(0.01)
+            rec.step(samples=count, tokens=5)
+            if step % read_every == 0:
+                rec.status()
+    status = rec.status()
+    assert (status.samples, status.tokens) == (sum(filter(None, given)), 1000)
+    assert status.samples_per_second == pytest.approx(10 * sum(filter(None, given[-10:])))

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left, bisect_right
 from collections import deque
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from trainmon.core.status import STEP_BUCKETS_SECONDS
@@ -38,12 +38,46 @@ class Tally:
         self.total = (self.total or 0) + count
 
 
+class GivenCounts:
+    """The samples and tokens that steps gave. Most loops repeat them, so only changes are noted."""
+
+    def __init__(self) -> None:
+        self.samples: int | None = None
+        self.tokens: int | None = None
+        # Rows of (step, samples, tokens), laid end to end: tuples would wake the collector.
+        self.changes: list[Any] = []
+        self._taken: list[int | None] = [None, None]
+
+    def take(self, first_step: int, steps: int) -> list[list[int | None]]:
+        """The samples of each of these steps, and the tokens. Later changes stay."""
+        at = self.changes[::3]
+        del at[bisect_left(at, first_step + steps) :]
+        end = 3 * len(at)
+        columns = [self.changes[1:end:3], self.changes[2:end:3]]
+        del self.changes[:end]
+        if len(at) != steps:
+            lengths = [b - a for a, b in pairwise([first_step, *at, first_step + steps])]
+            columns = [
+                _repeated([earlier, *column], lengths)
+                for earlier, column in zip(self._taken, columns, strict=True)
+            ]
+        self._taken = [column[-1] for column in columns]
+        return columns
+
+
+def _repeated(counts: list[int | None], lengths: list[int]) -> list[int | None]:
+    each = [counts[0]] * lengths[0]
+    for count, length in zip(counts[1:], lengths[1:], strict=True):
+        each += [count] * length
+    return each
+
+
 class Steps:
-    """`step()` only adds a row to `unfolded`. `fold` digests many rows at once, which is cheap."""
+    """`step()` only adds its time to `unfolded`. `fold` digests many at once, which is cheap."""
 
     def __init__(self, window: int) -> None:
-        # Rows of (seconds, samples, tokens), laid end to end: tuples would wake the collector.
-        self.unfolded: list[Any] = []
+        self.unfolded: list[float] = []
+        self.given = GivenCounts()
         self.count = 0
         self.seconds = self.last_seconds = 0.0
         self.samples, self.tokens = Tally(window), Tally(window)
@@ -55,18 +89,17 @@ class Steps:
         self._size = window
         self._buckets = [0] * len(_BOUNDS)
 
-    def fold(self, *, are_usual: bool = True) -> list[float]:
-        """Returns the new step times. The training thread may add rows meanwhile.
+    def fold(self, first_step: int, *, are_usual: bool = True) -> list[float]:
+        """Returns the new step times. The training thread may add more meanwhile.
 
         Steps that are no guide to the next ones count only in the totals and the histogram.
         """
-        rows, end = self.unfolded, len(self.unfolded)
-        if not end:
+        if not (durations := self.unfolded.copy()):
             return []
-        durations = rows[0:end:3]
-        self.samples.extend(rows[1:end:3], are_usual=are_usual)
-        self.tokens.extend(rows[2:end:3], are_usual=are_usual)
-        del rows[:end]
+        del self.unfolded[: len(durations)]
+        samples, tokens = self.given.take(first_step, len(durations))
+        self.samples.extend(samples, are_usual=are_usual)
+        self.tokens.extend(tokens, are_usual=are_usual)
         if are_usual:
             self._window.extend(durations[-self._size :])
         slowest = max(durations)

@@ -13,7 +13,7 @@ from trainmon.core.status import FindingKind
 from trainmon.diagnosis import causes
 from trainmon.diagnosis.causes import Case
 from trainmon.diagnosis.host import usable_cores
-from trainmon.diagnosis.meter import Meter
+from trainmon.diagnosis.meter import READING_SECONDS, Meter
 from trainmon.diagnosis.rule import Rule, Spell
 from trainmon.diagnosis.stretch import Stretch
 from trainmon.loop.run import TICK_SECONDS, Run
@@ -62,7 +62,7 @@ class Diagnosis:
         if (has_new_block or has_rolled_back) and run.peers.rank == 0:
             self._report(run, "slowed", self._rule.slowed)
             self._report(run, "input_bound", self._rule.waiting)
-        run.tick_seconds = min(self._rule.seconds_to_next_block, TICK_SECONDS)
+        run.tick_seconds = min(max(self._rule.seconds_to_next_block, READING_SECONDS), TICK_SECONDS)
 
     def state_dict(self) -> dict[str, Any]:
         if not self._has_begun:

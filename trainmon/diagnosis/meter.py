@@ -11,6 +11,7 @@ from trainmon.diagnosis.stretch import Stretch, total
 from trainmon.loop.run import Run
 from trainmon.runtime.ticker import Ticker
 
+READING_SECONDS = 0.25  # of steps between two readings, at least
 _CAPPED_CLOCK_RATIO = 0.7  # a busy GPU often sits at its power cap, at nearly its full speed
 _WATCHED_WAITING_SHARE = 0.1
 _STALL_IN_STEPS = 10
@@ -36,10 +37,11 @@ class Meter:
             run.pause_probes.remove(self._hear)
 
     def read(self, run: Run) -> Stretch | None:
-        """None for steps that say nothing of the pace. A `fold` must come first."""
-        sums = _sums(run)
-        if sums.steps == self._last_sums.steps:
+        """None if it is too soon, or the steps say nothing of the pace. A `fold` must come first."""
+        is_soon = run.steps.seconds - self._last_sums.seconds < READING_SECONDS
+        if is_soon and self._last_sums.steps and run.is_profiled == self._was_profiled:
             return None
+        sums = _sums(run)
         self._hear(run.timeline.phase)
         new = total([sums.since(self._last_sums), self._costs_of_steps])
         starved = run.device_time.starved_seconds - self._starved_seconds

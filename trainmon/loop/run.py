@@ -25,7 +25,7 @@ from trainmon.core.schedule import Schedule
 from trainmon.core.stalls import Stall, patience_seconds
 from trainmon.core.state import NO_PAST, Lifetime
 from trainmon.core.status import Checkpoint, Phase, Status
-from trainmon.core.steps import Steps
+from trainmon.core.steps import GivenCounts, Steps
 from trainmon.core.timeline import Timeline
 from trainmon.loop.outputs import Outputs
 from trainmon.loop.settings import Settings
@@ -63,6 +63,11 @@ class Alarm:
     def ring(self) -> None:
         """Safe from any thread and from a signal handler."""
         self.rung = True
+
+
+_AtHand = tuple[
+    Callable[[], float], Timeline, Position, Alarm, dict[str, Any], GivenCounts, list[float]
+]
 
 
 @dataclass
@@ -152,12 +157,10 @@ class Run:
         is_live = threading.get_ident() == self.thread and not self.final_status
         return is_live and self.timeline.pause in (None, "other")
 
-    def for_the_fast_path(
-        self,
-    ) -> tuple[Callable[[], float], Timeline, Position, Alarm, dict[str, Any], list[Any]]:
+    def for_the_fast_path(self) -> _AtHand:
         """What each `step()` touches. None of these is ever replaced, so it may keep them."""
-        scalars, rows = self.scalars.open, self.steps.unfolded
-        return self.clock, self.timeline, self.position, self.alarm, scalars, rows
+        noted = self.scalars.open, self.steps.given, self.steps.unfolded
+        return self.clock, self.timeline, self.position, self.alarm, *noted
 
     def begin(self) -> None:
         """Starts the timers and the first step."""
@@ -194,7 +197,7 @@ class Run:
         with self.lock:
             first = self.first_step + self.steps.count - self.undone_steps + 1
             worked = self.steps.seconds
-            if durations := self.steps.fold(are_usual=not self.is_profiled):
+            if durations := self.steps.fold(first, are_usual=not self.is_profiled):
                 self.timeline.undecided = False
                 if not self.is_profiled:
                     self.forecast.add_steps(durations)
