@@ -93,6 +93,30 @@ def ranges_across_profiles():
     return [request().state for request in requests]
 
 
+def compiled_call_across_profiles():
+    requests = []
+    with trainmon.Recorder(serve=False) as rec:
+
+        @torch.compiler.disable
+        def steps():
+            for step in range(5):
+                if step == 3:
+                    requests.append(ask(rec, steps=3))
+                for _ in range(200):
+                    work()
+                rec.step()
+
+        @torch.compile(backend="eager")
+        def epoch(x):
+            x = x + 1
+            steps()
+            return x * 2
+
+        for _ in range(6):
+            epoch(torch.ones(2))
+    return [request().error for request in requests]
+
+
 def job(during, **settings):
     """Rank 1 alone computes a tanh."""
     flags, saves = [], []

@@ -45,6 +45,9 @@ def launch(folder, scripts, *variables):
     return lambda script: results(folder, script, len(variables))
 
 
+LIGHT = "compiled_calls", "profiler"
+
+
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     return launch(tmp_path_factory.mktemp("alone"), ["training", "compiled"], {})
@@ -58,7 +61,7 @@ def ranks(tmp_path_factory):
 
 def test_nothing_is_loaded_until_asked_and_no_result_changes(alone):
     [result] = alone("training")
-    assert result["loaded"] == ["trainmon.profiling.profiler"]
+    assert sorted(result["loaded"]) == [f"trainmon.profiling.{name}" for name in LIGHT]
     assert result["profiled"] == result["plain"]
 
 
@@ -72,6 +75,14 @@ def test_a_range_may_open_in_one_profile_and_close_in_the_next(tmp_path):
     unmapped_when_freed = {"MALLOC_MMAP_THRESHOLD_": "4096"}
     read = launch(tmp_path, ["ranges_across_profiles"], unmapped_when_freed)
     assert read("ranges_across_profiles") == [["done"] * 6]
+
+
+def test_a_compiled_call_that_began_in_one_profile_does_not_end_in_the_next(tmp_path):
+    unmapped_when_freed = {"MALLOC_MMAP_THRESHOLD_": "4096"}
+    read = launch(tmp_path, ["compiled_call_across_profiles"], unmapped_when_freed)
+    [errors] = read("compiled_call_across_profiles")
+    assert errors[::2] == [None] * 3
+    assert all("ask again once it has returned" in error for error in errors[1::2])
 
 
 def test_no_range_of_gloos_is_left_to_end_in_freed_memory(ranks):

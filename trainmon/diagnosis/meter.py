@@ -37,7 +37,7 @@ class Meter:
             run.pause_probes.remove(self._hear)
 
     def read(self, run: Run) -> Stretch | None:
-        """None if it is too soon, or the steps say nothing of the pace. A `fold` must come first."""
+        """None if it is too soon, or the steps say nothing of the pace. `fold` comes first."""
         is_soon = run.steps.seconds - self._last_sums.seconds < READING_SECONDS
         if is_soon and self._last_sums.steps and run.is_profiled == self._was_profiled:
             return None

@@ -1,1 +1,1 @@
-"""A profile on demand. Until one is asked for, only `profiler.py` is loaded."""
+"""A profile on demand. Until one is asked for, nothing of torch's profiler is loaded."""

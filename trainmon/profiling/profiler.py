@@ -10,6 +10,7 @@ from trainmon.core.events import Profiled
 from trainmon.core.intents import Intents
 from trainmon.core.requests import Operator, Profile
 from trainmon.loop.run import Run
+from trainmon.profiling.compiled_calls import CompiledCalls
 from trainmon.runtime.distributed.peers import RanksLostError
 
 if TYPE_CHECKING:
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
 
 _UNDER_WAY = "another profile is under way"
 _IN_A_HURRY = "given up, as the run is saving and stopping"
+_IN_A_COMPILED_CALL = (
+    "the loop is still in a compiled function that was called during the last profile, and torch "
+    "could crash: ask again once it has returned"
+)
 
 
 class ProfileError(Exception):
@@ -44,8 +49,10 @@ class Profiler:
         self._window: _Window | None = None
         self._requests: list[str] = []  # on rank 0
         self._capture: Capture | None = None  # on the profiled rank
+        self._calls = CompiledCalls()
 
     def __call__(self, run: Run, intents: Intents) -> Intents | None:
+        self._calls.forget_returned()
         if not (self._window or "profile" in intents):
             return None
         try:
@@ -62,7 +69,7 @@ class Profiler:
 
     def close(self) -> None:
         """Leaves torch as it was. Stopping its profiler takes time, so this follows any save."""
-        capture, self._capture = self._capture, None
+        capture, self._capture, self._calls = self._capture, None, CompiledCalls()
         if capture:
             capture.discard()
 
@@ -108,10 +115,13 @@ class Profiler:
             with self._noting_failure(outcome):
                 if is_in_a_hurry:
                     raise ProfileError(_IN_A_HURRY)
+                if self._calls.left_open:
+                    raise ProfileError(_IN_A_COMPILED_CALL)
                 from trainmon.profiling.capture import Capture  # it loads torch's profiler
 
                 self.close()
                 self._capture = Capture(run)
+                self._calls.begin_profile()
         if outcome := self._tell_all(outcome):
             self._settle(outcome)
         else:
@@ -120,6 +130,7 @@ class Profiler:
     def _end(self, steps_wanted: int) -> None:
         outcome: dict[str, Any] = {}
         if capture := self._current:
+            self._calls.end_profile()
             with self._noting_failure(outcome):
                 capture.halt()
                 self._keep_ranks_waiting()
