@@ -18,6 +18,8 @@ from trainmon.cli.notify import notify
 from trainmon.cli.opening import open_run
 from trainmon.cli.profile import profile_lines
 from trainmon.cli.removal import remove_runs
+from trainmon.cli.run import CONTEXT_SETTINGS
+from trainmon.cli.run import run as run_script
 from trainmon.cli.status import run_json, show_list, show_status
 from trainmon.cli.ui import ui
 from trainmon.core.commands import COMMANDS, Command
@@ -50,6 +52,7 @@ def create_app() -> typer.Typer:
         pretty_exceptions_enable=False,  # a traceback with locals would show the token
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+    app.command("run", context_settings=CONTEXT_SETTINGS)(run_script)
     app.command("list")(list_runs)
     app.command("open")(open_in_browser)
     for function in (status, watch, stacks, export, ui, notify, demo):

@@ -622,6 +622,10 @@ class Control:
     def refuse_evaluations(self, reason: str) -> None:
         self.evaluations.refusal = reason
 
+    def ignore_deadline(self) -> None:
+        """For a run that can't save, and so gains nothing by stopping early."""
+        self._timers.heeds_deadline = False
+
     def refuse_saves(self) -> None:
         """What is in memory is no longer fit to resume from, and the run is about to stop."""
         self._may_save = False

@@ -86,6 +86,8 @@ class Requests:
         self._pending: dict[str, _Wanted] = {}
         self._running: dict[str, _Wanted] = {}
         self._closed = False
+        # Why this run can never carry out a command with these parameters, if that is so.
+        self.objection: Callable[[str, Mapping[str, Any]], str | None] = lambda *_: None
 
     def submit(self, command: str, parameters: Mapping[str, Any] = {}) -> Request:
         """Raises ValueError for what the table of commands refuses."""
@@ -97,6 +99,11 @@ class Requests:
             is_first_stop = command == "stop" and not wanted.intents <= self.intents()
             if len(self._open) >= MAX_OPEN and not is_first_stop:
                 raise TooManyRequestsError(f"{MAX_OPEN} requests are open already")
+            if error := self.objection(command, wanted.parameters):
+                request = Request(secrets.token_hex(8), command)
+                self._open[request.id] = request
+                self.finish([request.id], error=error)
+                return self._finished[request.id]
             request = self._add(wanted)
         self._on_submit()
         return request

@@ -12,6 +12,7 @@ class Timers:
     def __init__(self, schedule: Schedule, steps: Steps, saves: Saves) -> None:
         self._schedule, self._steps, self._saves = schedule, steps, saves
         self.world_size = 1
+        self.heeds_deadline = True
         self.fired: Intents = frozenset()  # replaced whole, since other threads read it
 
     def expired(self, now: float) -> Intents:
@@ -26,7 +27,7 @@ class Timers:
         return moments | {"settle": saves.settle_at, "stop:time_limit": self.last_step_at()}
 
     def last_step_at(self) -> float:
-        if (deadline := self._schedule.deadline) is None:
+        if (deadline := self._schedule.deadline) is None or not self.heeds_deadline:
             return math.inf
         return deadline.last_step_at(self._saves, self._steps, self.world_size)
 

@@ -122,6 +122,7 @@ class Run:
         # Each hears on the training thread of every phase that begins. Mostly there is none.
         self.probes: list[Callable[[Phase], None]] = []
         self.pause_probes: list[Callable[[Phase], None]] = []  # hear only of pauses and their ends
+        self.may_hook_optimizers = True  # not while torch goes through those hooks
         self.workers: Workers | None = None  # of the latest pass's loader
         # On every rank, from a profile's start until its last step is folded. Such steps are slow.
         self.is_profiled = False

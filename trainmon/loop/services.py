@@ -74,7 +74,7 @@ class Services:
             watchdog = Watchdog(run, self._end)
             self._tickers.enter_context(Ticker("watchdog", WATCHDOG_SECONDS, watchdog.look))
             self._tickers.callback(stop_watch, run)
-            if run.peers.size > 1 and (watch := start_watch(run)):
+            if run.peers.size > 1 and run.may_hook_optimizers and (watch := start_watch(run)):
                 watch.hook_optimizers()  # before the first step, at which torch.compile looks
 
     def stop(self, *, linger: bool) -> None:

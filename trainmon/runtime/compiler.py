@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Callable
 
 # Private names, which torch has had since 2.7.
 _MARKING = ("set_code_exec_strategy", "_FrameAction", "_FrameExecStrategy")
@@ -24,3 +25,14 @@ def hide_from_compiler(*classes: type) -> None:
                 vars(method)["_torchdynamo_disable"] = True
             elif "torch._dynamo" in sys.modules:
                 setattr(owner, name, torch.compiler.disable(method))
+
+
+def skip_frames(*functions: Callable[..., object]) -> None:
+    """They run uncompiled, and what they call is compiled as it would be without them."""
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    for function in functions:
+        if all(hasattr(frames, name) for name in _MARKING):
+            only_this = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+            frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*only_this))
+        else:
+            frames.skip_code(function.__code__)

@@ -114,6 +114,12 @@ class Group(Peers):
     def are_lost(self) -> bool:
         return self._lost
 
+    def let_ranks_leave(self) -> None:
+        self._others_may_leave = True
+
+    def wait_for_reports(self) -> None:
+        self._listener.join(3 * ROUND_SECONDS)
+
     def relay(self, tell: Callable[[], T], hear: Callable[[T], object]) -> None:
         self._relayed = tell, hear
 

@@ -51,6 +51,12 @@ class Peers:
         """Whether a rank has died or left. Safe on any thread."""
         return False
 
+    def let_ranks_leave(self) -> None:
+        """From now on, a rank that leaves without notice is no news."""
+
+    def wait_for_reports(self) -> None:
+        """For ranks that end without a meeting: gives their last counts time to reach rank 0."""
+
     def relay(self, tell: Callable[[], T], hear: Callable[[T], object]) -> None:
         """From now on, a thread keeps passing rank 0's `tell()` to the other ranks' `hear`."""
 

@@ -47,6 +47,11 @@ async function perform(action, status, parameters) {
     ({ code, body } = await send(action, status, parameters));
   }
   if (!body.id) return ["bad", `The ${noun} was refused: ${body.detail}`];
+  // "Stop anyway" has accepted the loss, and a run that can never save refuses a stop that saves.
+  const refusesToSave = body.state === "failed" && body.step === null && status.can_save === false;
+  if (action === "stop" && refusesToSave && parameters.save !== false) {
+    return perform(action, status, { save: false });
+  }
   while (body.state === "pending" || body.state === "running") {
     await new Promise((resolve) => setTimeout(resolve, FOLLOW_MS));
     body = await get(`requests/${body.id}`);

@@ -1,0 +1,1 @@
+"""`trainmon run`: watches a script that does not import trainmon."""

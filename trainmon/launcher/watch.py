@@ -1,0 +1,122 @@
+"""Who watches this process: `trainmon run` by its hooks, a framework's callback, or the script."""
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from trainmon.launcher.options import Options
+from trainmon.launcher.patching import Method
+
+if TYPE_CHECKING:
+    from trainmon.launcher.session import Session
+
+
+class Watch:
+    """It owns the run of a plain loop, and keeps the faults of that run away from the script."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.session: Session | None = None
+        self.is_on = True  # whether the hooks on torch are heard
+        self.has_own_recorder = self.has_unwatched_training = False
+        self.before_end: Method = lambda: None
+        self._is_making_recorders = self._has_made_recorders = False
+        self._fault: Exception | None = None
+        os.register_at_fork(after_in_child=self._leave_to_parent)
+        # For a process that the script starts as a command.
+        atexit.register(lambda: self.end(getattr(sys, "last_value", None)))
+
+    def call(self, method: Method, *args: Any) -> None:
+        """Passes on what a hook has seen."""
+        if self.is_on and threading.current_thread() is threading.main_thread():
+            self.attempt(method, *args)
+
+    def attempt(self, method: Method, *args: Any) -> None:
+        try:
+            method(*args)
+        except Exception as error:
+            self.is_on, self._fault = False, error
+            say(f"training goes on unwatched, after a fault: {error!r}")
+
+    def start(self, *, is_in_hook: bool) -> "Session":
+        from trainmon.launcher.session import Session
+
+        if self.session is None:
+            with self.making_recorders():
+                self.session = Session.begin(self.options, is_in_hook=is_in_hook)
+        return self.session
+
+    def end_if_faulty(self) -> None:
+        """Not inside one of torch's hooks, as the end of a run removes some."""
+        if self._fault:
+            self.end(RuntimeError(f"trainmon run no longer watches this process: {self._fault!r}"))
+
+    def end(self, error: BaseException | None = None) -> None:
+        self.call(self.before_end)
+        session, self.session, self._fault = self.session, None, None
+        if self.is_on and self.has_unwatched_training and not session:
+            say("nothing was watched, as the main thread took no step with an optimizer of torch's")
+        self.is_on = False
+        if session:
+            self.attempt(session.end, error)
+
+    def stand_down(self) -> None:
+        """Another run takes over, and may want this one's name and port."""
+        self.is_on = False
+        self.end()
+
+    @contextmanager
+    def making_recorders(self) -> Iterator[None]:
+        before, self._is_making_recorders = self._is_making_recorders, True
+        self._has_made_recorders = True
+        _keep_log_apart(True)
+        try:
+            yield
+        finally:
+            self._is_making_recorders = before
+
+    def leave_alone(self) -> None:
+        if not self.has_own_recorder and any(self.options):
+            say("the script uses trainmon by itself, so the options of `trainmon run` are ignored")
+        self.has_own_recorder = True
+        self.stand_down()
+        if self._has_made_recorders:
+            _keep_log_apart(False)
+
+    def around_recorder(self, plain: Method, *args: Any, **kwargs: Any) -> None:
+        if not self._is_making_recorders:
+            self.leave_alone()
+        plain(*args, **kwargs)
+
+    def around_main(self, plain: Method, *args: Any) -> None:
+        try:
+            plain(*args)
+        except BaseException as error:
+            self.end(error)
+            raise
+        self.end()
+
+    def _leave_to_parent(self) -> None:
+        """A child that is forked before training begins may be a rank, and watches itself."""
+        self.has_unwatched_training = False
+        if self.session:
+            self.session, self.is_on = None, False
+
+
+def say(text: str) -> None:
+    """For what comes outside a run, where trainmon's log has no handler."""
+    from trainmon.runtime.terminal.text import printable
+
+    with suppress(OSError, ValueError):
+        print(f"trainmon: warning: {printable(text)}", file=sys.stderr)
+
+
+def _keep_log_apart(is_apart: bool) -> None:
+    """The script's own handlers may write to stdout, or to a file that a program reads."""
+    import logging
+
+    logging.getLogger("trainmon").propagate = not is_apart
