@@ -124,7 +124,7 @@ def test_a_plan_is_only_for_the_eta(run_of):
     run = run_of("past_the_plan")
     assert (run.step, run.total_steps, run.total_epochs) == (6, None, None)
     assert warnings(run) == [
-        "the script goes on past the 1 epochs that the ETA went by",
+        "the script goes on past the 1 epoch that the ETA went by",
         "the script goes on past the 4 steps that the ETA went by",
     ]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from trainmon.core.actions import Due
 from trainmon.core.events import Evaluated
-from trainmon.core.intervals import OFF
+from trainmon.core.intervals import OFF, plural
 from trainmon.core.status import Phase, exit_code
 from trainmon.launcher.feeds import Feed
 from trainmon.launcher.options import Options
@@ -95,7 +95,7 @@ class Session(PlainLoop):
             options = ", ".join(f"--{name.replace('_', '-')}" for name in self._unmet_options)
             raise SystemExit(f"{options}: {_NO_SAVES}")
         if position.total_steps and position.step > position.total_steps:
-            self._drop_plan("steps")
+            self._drop_plan("step")
         self._passes.after_step("step", frozenset(), now)
         if reason := run.control.stop_reason:
             raise SystemExit(exit_code(reason))
@@ -104,9 +104,9 @@ class Session(PlainLoop):
         return run.control.due
 
     def _drop_plan(self, unit: str) -> None:
-        planned = getattr(self._run.position, f"total_{unit}")
-        setattr(self._run.position, f"total_{unit}", None)
-        self._run.warn(f"the script goes on past the {planned} {unit} that the ETA went by")
+        planned = plural(getattr(self._run.position, f"total_{unit}s"), unit)
+        setattr(self._run.position, f"total_{unit}s", None)
+        self._run.warn(f"the script goes on past the {planned} that the ETA went by")
 
     # Passes.
 
@@ -116,7 +116,7 @@ class Session(PlainLoop):
             with run.lock:
                 position.finish_epoch()
         if position.total_epochs and position.epoch >= position.total_epochs:
-            self._drop_plan("epochs")
+            self._drop_plan("epoch")
         self._pass = self._passes.begin(feed, feed.length, feed.batch_size)
         position.batches += feed.drawn
 

@@ -152,6 +152,8 @@ def last_checkpoint(status: Status, known: Checkpoint | None = None) -> str:
     parts = [f"step {checkpoint.step}", printable(checkpoint.path or "")] if checkpoint else []
     if divergence(status):
         return join(*parts, "the last good one") if parts else "none from before the divergence"
+    if status.can_save is False and not checkpoint:  # the script may have saved without telling
+        return "none that trainmon knows of"
     unsaved = plural(status.unsaved_steps, "unsaved step") if status.unsaved_steps else None
     return join(*parts or ["none"], unsaved)
 
