@@ -26,7 +26,7 @@ from torch.utils.data import DataLoader, Dataset
 import trainmon
 
 STEP_SECONDS, BATCH = 0.02, 4
-PLANT_SECONDS, LAST_SECONDS = 30, 90
+WATCHED_SECONDS = 60  # after the planting
 
 
 def spin(seconds: float) -> None:
@@ -53,6 +53,7 @@ class Scene:
     kind, words = "", ""  # of the finding that is right
     at_once, ranks = 4, 1  # how many such runs two cores can hold
     workers, epoch_batches = 1, 10**5
+    plant_seconds = 30
 
     def __init__(self, seed: int) -> None:
         self.random = random.Random(seed)
@@ -152,7 +153,7 @@ class BusyCores(OnTheProcessor):
 
     def plant(self) -> None:
         for _ in range(2 * len(os.sched_getaffinity(0))):
-            multiprocessing.Process(target=spin, args=[LAST_SECONDS], daemon=True).start()
+            multiprocessing.Process(target=spin, args=[WATCHED_SECONDS], daemon=True).start()
 
 
 class SlowRank(Scene):
@@ -186,6 +187,7 @@ class SlowSave(Scene):
 
     kind, words = "slowed", "a save was being written"
     at_once = 2
+    plant_seconds = 50  # a trouble that comes and goes is judged over 40 s, against as much before
 
     def settings(self) -> dict[str, object]:
         return {"save": self.save, "save_every": "2s"}
@@ -265,7 +267,7 @@ def main(name: str, seed: int) -> None:
     settings = {"total_steps": 10**6, "port": 0, "progress": False} | scene.settings()
     with trainmon.Recorder(f"{name}-{seed}", **settings) as rec:
         for step, age in enumerate(steps(scene, rec), 1):
-            if age > PLANT_SECONDS and not planted_step and scene.kind == "slowed":
+            if age > scene.plant_seconds and not planted_step and scene.kind == "slowed":
                 planted_step, planted_at = step, age
                 scene.plant()
             if age > looked_at + 1:
@@ -274,7 +276,7 @@ def main(name: str, seed: int) -> None:
                     facts = {"message": finding.message, "after_seconds": age - planted_at}
                     is_early = scene.kind == "slowed" and not planted_step
                     seen.setdefault("early" if is_early else finding.kind, facts)
-                if scene.kind in seen or age > LAST_SECONDS:
+                if scene.kind in seen or age > scene.plant_seconds + WATCHED_SECONDS:
                     rec.request_stop(save=False)
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps(seen))

@@ -194,13 +194,18 @@ def test_the_cores_are_those_of_one_rank_in_its_container(tmp_path, monkeypatch)
 
 
 def test_memory_that_runs_out_before_the_end(cause, host):
-    def leak(**settings):
-        host.spare_bytes = 50 * 10**9
-        return cause(add(host, "spare_bytes", -(10**8)), **settings)
+    def leak(own_bytes=10**8, **settings):
+        def grow(run):
+            host.spare_bytes -= 10**8
+            host.held_bytes += own_bytes
+
+        host.spare_bytes, host.held_bytes = 50 * 10**9, 10**9
+        return cause(grow, **settings)
 
     assert leak().startswith("free host memory is down to 44.")
     assert " and runs out in 14m " in leak()
     assert leak(total_steps=200).startswith(UNKNOWN)
+    assert leak(own_bytes=0).startswith(UNKNOWN)  # another program's
 
 
 def test_memory_that_is_used_up(cause, host):
@@ -218,6 +223,30 @@ def test_a_save_in_the_background(recorder, train):
         message = findings(rec)["slowed"].message
         written.set_result(None)
     assert "a save was being written during 100% of these steps" in message
+
+
+@pytest.mark.parametrize(("steps_of_ten", "words"), [(8, "written during 8"), (1, UNKNOWN)])
+def test_saves_count_for_the_steps_that_they_last(recorder, train, steps_of_ten, words):
+    written = Future()
+    with recorder(save=lambda step: written) as rec:
+        train(rec, 100)
+        for _ in range(10):
+            written = Future()
+            rec.request_checkpoint()
+            train(rec, steps_of_ten, 2)
+            written.set_result(None)
+            train(rec, 10 - steps_of_ten, 2)
+        assert words in findings(rec)["slowed"].message
+
+
+def test_idle_workers_beside_a_save(recorder, clock, host):
+    written = Future()
+    with recorder(save=lambda step: written) as rec:
+        rec.request_checkpoint()
+        feed(rec, clock, [1] * 50, 1, lambda: add(host, "worker_looks", 1)(None), num_workers=1)
+        message = findings(rec)["input_bound"].message
+        written.set_result(None)
+    assert "a save was being written" in message
 
 
 @pytest.mark.parametrize(
@@ -283,4 +312,4 @@ def test_the_real_host_tells_a_busy_worker_from_an_idle_one(is_busy):
     finally:
         batches._workers[0].terminate()
         batches._shutdown_workers()
-    assert (host.worker_looks >= 20, host.spare_bytes > 10**6) == (True, True)
+    assert (host.worker_looks >= 20, min(host.spare_bytes, host.held_bytes) > 10**6) == (True, True)

@@ -2,11 +2,12 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from tests.support import ROOT
 
@@ -42,14 +43,15 @@ def watching(*arguments, cwd=None, launcher=TRAINMON, **variables):
     command = list(map(str, [*launcher, "run", *arguments]))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     environment = _environment(variables)
-    with subprocess.Popen(
-        command, cwd=cwd, env=environment, start_new_session=True, **pipes
-    ) as job:
+    with subprocess.Popen(command, cwd=cwd, env=environment, **pipes) as job:
         try:
             yield job
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(job.pid, signal.SIGKILL)
+            with suppress(psutil.NoSuchProcess):  # torchrun gives each rank a session of its own
+                for process in psutil.Process(job.pid).children(recursive=True):
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+            job.kill()
 
 
 def status_of(name, folder=None):

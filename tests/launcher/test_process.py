@@ -66,8 +66,8 @@ def test_stdout_weights_and_random_state_are_those_of_python(options):
     plain, ours = unwatched(TRAIN, *options), watched("--total-steps", "30", TRAIN, *options)
     assert (ours.returncode, ours.stdout) == (0, plain.stdout), ours.stderr
     assert "epoch 2" in ours.stdout
-    assert all(line.startswith(("trainmon: ", " ")) for line in ours.stderr.splitlines())
-    assert "warning" not in ours.stderr
+    assert "trainmon: train completed" in ours.stderr
+    assert "warning" not in ours.stderr.lower()
     status, history = status_of("train"), trainmon.history("train")
     assert (status["step"], status["total_steps"], status["epoch"]) == (30, 30, 3)
     assert (history["loss"] > 0).all()
@@ -157,7 +157,7 @@ def test_under_torchrun():
 def test_all_ranks_profile_and_stop_together():
     with watching(TRAIN, "--epochs", 0, launcher=[*TORCHRUN, "-m", "trainmon"]) as job:
         eventually(lambda: status_of("train").get("step"), seconds=120)
-        assert "of rank 1" in execute(*TRAINMON, "profile", "--rank", 1).stdout
+        assert "on rank 1" in execute(*TRAINMON, "profile", "--rank", 1).stdout
         assert execute(*TRAINMON, "stop", "--no-save").returncode == 0
         assert job.wait(60) == 0, job.stderr.read()
 

@@ -112,12 +112,15 @@ def slow_rank(case: Case) -> str | None:
 
 
 def host_memory(case: Case) -> str | None:
-    """It can't be timed, so it counts where it keeps shrinking and will not last."""
-    spare = [part.spare_bytes / part.steps for part in case.parts]
-    lost, left = spare[0] - spare[-1], spare[-1]
-    is_shrinking = all(a > b > 0 for a, b in pairwise(spare)) and lost > LEAST_MEMORY_LOSS_BYTES
+    """It can't be timed, so it counts where the run keeps taking more than will last.
+
+    Free memory alone would not tell that, as it moves with every other program on the host.
+    """
+    held = [part.held_bytes / part.steps for part in case.parts]
+    lost, left = held[-1] - held[0], case.parts[-1].per_step().spare_bytes
+    is_growing = all(0 < a < b for a, b in pairwise(held)) and lost > LEAST_MEMORY_LOSS_BYTES
     advice = "so look for a leak, such as tensors that are kept in a list"
-    if is_shrinking:
+    if is_growing:
         lasts = left / lost * sum(part.seconds for part in case.parts[1:])
         if lasts < min(case.seconds_left or math.inf, MEMORY_HORIZON_SECONDS):
             when = format_duration(round(lasts))
@@ -133,12 +136,7 @@ def slow_loader(case: Case) -> str | None:
 
 
 def background_save(case: Case) -> str | None:
-    if case.now.saving_steps - case.usual.saving_steps < 0.5:
-        return None
-    return (
-        f"a save was being written during {case.now.saving_steps:.0%} of these steps, so save "
-        "less often, or to a quicker disk"
-    )
+    return _saving(case.now) if case.now.saving_steps - case.usual.saving_steps >= 0.5 else None
 
 
 def long_steps(case: Case) -> str | None:
@@ -199,6 +197,8 @@ def loader(case: Case) -> str:
     whose = f"the loader's {plural(workers.count, 'worker')}"
     verb = "is" if workers.count == 1 else "are"
     if now.busy_worker_looks < now.worker_looks / 2:
+        if now.saving_steps >= 0.5:  # it competes for the disk, and for the GIL
+            return _saving(now)
         return (
             f"{whose} {verb} mostly idle, as when waiting for storage or a network, so copy the "
             f"data to a local disk, or try num_workers={min(needed, 4 * workers.count)}"
@@ -209,6 +209,13 @@ def loader(case: Case) -> str:
     return (
         f"{whose} {state} on {plural(case.cores, 'core')}, so ask for more cores, or decode and "
         "tokenise the data beforehand"
+    )
+
+
+def _saving(step: Stretch) -> str:
+    return (
+        f"a save was being written during {step.saving_steps:.0%} of these steps, so save less "
+        "often, or to a quicker disk"
     )
 
 

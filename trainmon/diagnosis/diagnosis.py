@@ -33,7 +33,7 @@ class _Memory(BaseModel):
     @property
     def stretch(self) -> Stretch:
         known = Stretch._make(self.sums.get(name, 0) for name in Stretch._fields)
-        return known._replace(spare_bytes=0)  # which may be another host's
+        return known._replace(spare_bytes=0, held_bytes=0)  # which were another process's
 
 
 class Diagnosis:

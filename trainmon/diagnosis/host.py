@@ -5,16 +5,19 @@ import multiprocessing.process
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
 from trainmon.runtime import memory
 
+T = TypeVar("T")
+
 LOOK_SECONDS = 1.0
-_LOOKS_PER_MEMORY_READING = 4
+_LOOKS_PER_MEMORY_READING = 2
 _MOST_PROCESSES = 64
 
 
@@ -23,7 +26,7 @@ class Host:
 
     def __init__(self) -> None:
         self.queued_seconds = 0.0
-        self.spare_bytes = 0  # 0 where it is not known
+        self.spare_bytes = self.held_bytes = 0  # 0 where it is not known
         self.worker_looks = self.busy_worker_looks = 0
         self.workers_to_watch = 0
         self._statistics = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
@@ -33,9 +36,12 @@ class Host:
         with suppress(OSError):  # only Linux has it
             self.queued_seconds = int(self._statistics.read_bytes().split()[1]) / 1e9
         if not next(self._turns):
-            with suppress(OSError):
+            with suppress(OSError, psutil.Error):
                 self.spare_bytes = max(1, memory.spare_bytes())
-        if (workers := self.workers_to_watch) and (states := list(_states_of_children())):
+                self.held_bytes = _private_bytes(psutil.Process()) + sum(_children(_private_bytes))
+        if (workers := self.workers_to_watch) and (
+            states := list(_children(psutil.Process.status))
+        ):
             self.busy_worker_looks += min(workers, states.count(psutil.STATUS_RUNNING))
             self.worker_looks += min(workers, len(states))
 
@@ -51,8 +57,13 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, cores)
 
 
-def _states_of_children() -> Iterator[str]:
+def _private_bytes(process: psutil.Process) -> int:
+    info = process.memory_info()
+    return info.rss - getattr(info, "shared", 0)
+
+
+def _children(read: Callable[[psutil.Process], T]) -> Iterator[T]:
     """`active_children()` would reap a dead worker before torch has seen why it died."""
     for child in list(getattr(multiprocessing.process, "_children", ()))[:_MOST_PROCESSES]:
         with suppress(psutil.Error, OSError, ValueError):  # it has ended meanwhile
-            yield psutil.Process(child.pid).status()
+            yield read(psutil.Process(child.pid))

@@ -19,11 +19,13 @@ _STALL_IN_STEPS = 10
 
 class Meter:
     def __init__(self, run: Run) -> None:
-        self._saves = run.control.saves
+        self._saves, self._position = run.control.saves, run.position
         self._collector, self._host = interpreter.CollectorClock(), Host()
         self._last_sums, self._starved_seconds = Stretch(), 0.0
         self._last_costs, self._costs_of_steps = Stretch(), Stretch()
-        self._is_stepping = self._was_profiled = self._was_saving = False
+        self._is_stepping = self._was_profiled = False
+        self._saving_steps = 0
+        self._saving_since: int | None = None  # the step up to which those have been counted
 
     @contextmanager
     def gathering_evidence(self, run: Run) -> Iterator[None]:
@@ -38,6 +40,7 @@ class Meter:
 
     def read(self, run: Run) -> Stretch | None:
         """None if it is too soon, or the steps say nothing of the pace. `fold` comes first."""
+        self._follow_saves()
         is_soon = run.steps.seconds - self._last_sums.seconds < READING_SECONDS
         if is_soon and self._last_sums.steps and run.is_profiled == self._was_profiled:
             return None
@@ -46,7 +49,8 @@ class Meter:
         new = total([sums.since(self._last_sums), self._costs_of_steps])
         starved = run.device_time.starved_seconds - self._starved_seconds
         is_telling = self._last_sums.steps and not (self._was_profiled or run.is_profiled)
-        was_saving, self._was_saving, self._was_profiled = self._was_saving, False, run.is_profiled
+        saving_steps, self._saving_steps = self._saving_steps, 0
+        self._was_profiled = run.is_profiled
         self._last_sums, self._costs_of_steps = sums, Stretch()
         self._starved_seconds += starved
         if not (is_telling and new.seconds):
@@ -62,8 +66,9 @@ class Meter:
             lag_seconds=new.steps * ranks.slowest.lag_seconds if ranks else 0.0,
             uncompiled_steps=new.steps * interpreter.has_compiler_given_up(),
             throttled_steps=new.steps * _is_throttled(run.device_health),
-            saving_steps=new.steps * was_saving,
+            saving_steps=min(saving_steps, new.steps),
             spare_bytes=new.steps * self._host.spare_bytes,
+            held_bytes=new.steps * self._host.held_bytes,
         )
 
     def _hear(self, phase: Phase) -> None:
@@ -79,8 +84,15 @@ class Meter:
         )
         if self._is_stepping:
             self._costs_of_steps = total([self._costs_of_steps, costs.since(self._last_costs)])
-            self._was_saving |= self._saves.in_flight_since is not None
         self._last_costs, self._is_stepping = costs, phase in ("data", "compute")
+        self._follow_saves()
+
+    def _follow_saves(self) -> None:
+        """A background save begins in a pause and is settled at a boundary, so both come here."""
+        step = self._position.step
+        if self._saving_since is not None:
+            self._saving_steps += max(0, step - self._saving_since)
+        self._saving_since = None if self._saves.in_flight_since is None else step
 
 
 def _sums(run: Run) -> Stretch:

@@ -31,6 +31,7 @@ class Stretch(NamedTuple):
     throttled_steps: float = 0
     saving_steps: float = 0  # with a save in the background
     spare_bytes: float = 0  # of host memory
+    held_bytes: float = 0  # by this process and its workers
 
     @property
     def pace(self) -> float:
