@@ -75,6 +75,7 @@ def test_the_loss_of_a_step_is_the_sum_of_its_micro_batches(run_of):
         ("stateful_loader", 6, 2, 12),
         ("stream_with_a_costly_length", 3, 1, 6),
         ("sequence_first", 3, 1, None),
+        ("gradients_in_a_worker", 4, 1, 4),
         ("no_backward", 3, 0, None),
     ],
 )

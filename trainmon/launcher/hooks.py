@@ -64,7 +64,7 @@ class Hooks:
         watch.end_if_faulty()
         if steps.is_in_backward:  # as in activation checkpointing
             return plain(tensors, *args, **kwargs)
-        watch.has_unwatched_training = True
+        watch.has_seen_gradients = not steps.is_in_a_worker()
         watch.call(steps.note_backward, tensors, args[0] if args else kwargs.get("grad_tensors"))
         steps.is_in_backward = True
         try:

@@ -15,6 +15,7 @@ from trainmon.runtime import cuda
 class Steps:
     def __init__(self, watch: Watch, feeds: Feeds, torch: Any) -> None:
         self._watch, self._feeds, self._torch = watch, feeds, torch
+        self.is_in_a_worker = torch.utils.data.get_worker_info
         self.has_optimizer = self.is_in_backward = False
         self.uncounted: object = None  # an optimizer whose hook could do no more than say so
         self._stepped = WeakSet[Any]()
@@ -24,7 +25,7 @@ class Steps:
 
     def note_backward(self, loss: Any, gradient: object) -> None:
         """The loss is the sum over a step's micro-batches, whose gradients are summed too."""
-        if not self.has_optimizer or _is_capturing():
+        if not self.has_optimizer or self._is_no_training():
             return
         self.catch_up()
         self._feeds.note_work(self._watch.start(is_in_hook=False))
@@ -37,7 +38,7 @@ class Steps:
             self._loss = self._loss + value if is_alike else value
 
     def begin(self, optimizer: Any, scaler: Any = None) -> None:
-        if _is_capturing():
+        if self._is_no_training():
             return
         if self.uncounted is not optimizer:
             self.catch_up()
@@ -54,7 +55,7 @@ class Steps:
         session, self._is_stepping = self._watch.session, False
         if self.uncounted is optimizer:
             self.uncounted = None
-        if session is None or optimizer in self._stepped or _is_capturing():
+        if session is None or optimizer in self._stepped or self._is_no_training():
             return
         loss, self._loss, is_first = self._loss, None, not self._stepped
         self._stepped.add(optimizer)
@@ -70,6 +71,6 @@ class Steps:
             self.begin(optimizer)
             self.end(optimizer)
 
-
-def _is_capturing() -> bool:
-    return cuda.is_started() and cuda.is_capturing()
+    def _is_no_training(self) -> bool:
+        """A dataset may take gradients to make a sample, and capturing a graph runs nothing."""
+        return bool(self.is_in_a_worker()) or (cuda.is_started() and cuda.is_capturing())

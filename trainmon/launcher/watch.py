@@ -22,7 +22,7 @@ class Watch:
         self.options = options
         self.session: Session | None = None
         self.is_on = True  # whether the hooks on torch are heard
-        self.has_own_recorder = self.has_unwatched_training = False
+        self.has_own_recorder = self.has_seen_gradients = False
         self.before_end: Method = lambda: None
         self._is_making_recorders = self._has_made_recorders = False
         self._fault: Exception | None = None
@@ -58,7 +58,7 @@ class Watch:
     def end(self, error: BaseException | None = None) -> None:
         self.call(self.before_end)
         session, self.session, self._fault = self.session, None, None
-        if self.is_on and self.has_unwatched_training and not session:
+        if self.is_on and self.has_seen_gradients and not session:
             say("nothing was watched, as the main thread took no step with an optimizer of torch's")
         self.is_on = False
         if session:
@@ -102,7 +102,7 @@ class Watch:
 
     def _leave_to_parent(self) -> None:
         """A child that is forked before training begins may be a rank, and watches itself."""
-        self.has_unwatched_training = False
+        self.has_seen_gradients = False
         if self.session:
             self.session, self.is_on = None, False
 

@@ -160,6 +160,18 @@ def stream_with_a_costly_length():
 
 
 @loop
+def gradients_in_a_worker():
+    class Adversarial(Rows):
+        def __getitem__(self, index):
+            train(*weight_and_optimizer())
+            return torch.ones(2)
+
+    weight, optimizer = weight_and_optimizer()
+    for _ in DataLoader(Adversarial(4), num_workers=1):
+        train(weight, optimizer)
+
+
+@loop
 def sequence_first():
     weight, optimizer = weight_and_optimizer()
     for _ in DataLoader(Rows(9), 3, collate_fn=lambda rows: torch.stack(rows).T):
