@@ -8,12 +8,11 @@ from tests.browser import browser, page  # noqa: F401
 from tests.launcher.support import SCRIPTS, status_of, watching
 from tests.support import eventually
 
+expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = pytest.mark.slow
 
 
 def test_a_save_is_refused_and_stop_anyway_stops(page, run_dir):  # noqa: F811
-    from playwright.sync_api import expect
-
     with watching(SCRIPTS / "train.py", "--epochs", 0, TRAINMON_TOKEN="off") as job:
         eventually(lambda: status_of("train").get("step"))
         page.goto(json.loads((run_dir / "runs/train/address.json").read_text())["url"])
