@@ -1,4 +1,4 @@
-# The demo. docs/deploy.md says how to run it, and what to keep in an image of your own.
+# The demo. docs/preemption.md says how to run it, and what to keep in an image of your own.
 FROM python:3.12.12-slim-bookworm
 
 RUN apt-get update \

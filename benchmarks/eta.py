@@ -1,4 +1,4 @@
-"""Scores trainmon's ETA beside the formulas of its peers. docs/eta.md has the trace format.
+"""Scores trainmon's ETA beside its peers' formulas. docs/architecture.md has the trace format.
 
 Usage: python -m benchmarks.eta [FOLDER]   (default: seeded synthetic runs)
 """

@@ -1,5 +1,5 @@
 # Prometheus, Alertmanager and Grafana for the runs on this machine. `python deploy/stack.py up -d`
-# starts them, and docs/deploy.md has the details.
+# starts them, and docs/prometheus.md has the details.
 name: trainmon
 
 x-service: &service

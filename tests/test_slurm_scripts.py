@@ -116,7 +116,7 @@ sys.exit(75)
 @pytest.mark.parametrize("tracking", TRACKINGS)
 def test_each_ending_that_the_manual_advises_lets_the_save_finish(tmp_path, monkeypatch, tracking):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/slurm.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/preemption.md").read_text(), re.DOTALL)
     folders = {tmp_path / str(n): block for n, block in enumerate(blocks) if "train.py" in block}
     with running_cluster(tracking) as cluster:
         for folder, ending in folders.items():

@@ -1,6 +1,6 @@
 """The time that a run has left: the steps to come, plus the pauses to come.
 
-docs/eta.md explains the method. Judge any change to it with benchmarks/eta.py.
+docs/architecture.md explains the method. Judge any change to it with benchmarks/eta.py.
 """
 
 import math

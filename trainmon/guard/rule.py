@@ -1,4 +1,4 @@
-"""Tells whether a scalar has diverged, and since when. docs/guard.md gives the rule in words.
+"""Tells whether a scalar has diverged, and since when. docs/divergence.md gives the rule in words.
 
 It compares the scalar only with its own past, so neither a scale nor an offset changes the verdict.
 Nor does the way in which the values are cut into batches.

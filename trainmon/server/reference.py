@@ -28,7 +28,7 @@ _INTRODUCTION = f"""\
 | `phase` | {_names(PHASES)} |
 | `trainmon_phase` | The same, and `ended` |
 | `trainmon_stop_reason` | {_names(STOP_REASONS)} |
-| `kind` | The [findings](findings.md): {_names(FINDING_KINDS)} |
+| `kind` | The [findings](watch.md#findings): {_names(FINDING_KINDS)} |
 | `trigger` | {_names(TRIGGERS)} |
 | `le` | {STEP_BUCKETS_SECONDS[0]:g} to {STEP_BUCKETS_SECONDS[-1]:g} seconds, two to each doubling |
 """

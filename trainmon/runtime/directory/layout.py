@@ -1,4 +1,4 @@
-"""Where things lie in the run directory, and how to read them. docs/command.md has the map."""
+"""Where things lie in the run directory, and how to read them. docs/scripting.md has the map."""
 
 import hashlib
 import os

@@ -1,1 +1,1 @@
-"""Every step and event of a run, kept in the run directory. docs/history.md has the format."""
+"""Every step and event of a run, kept in the run directory. docs/scripting.md has the format."""
