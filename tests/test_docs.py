@@ -258,7 +258,7 @@ def test_a_rollback_and_a_restart_with_a_lower_rate():
 def test_a_slow_dataset_shows_in_the_status():
     save_example("slow.md")
     _, shown = map(shell, session("slow.md"))
-    assert re.search(r"^time .* data \d+%", shown, re.MULTILINE)
+    assert re.search(r"^time .* data \S+ \(\d+%\)", shown, re.MULTILINE)
     seconds = status()["phase_seconds"]
     assert seconds["data"] > max(3, seconds["compute"])
 
