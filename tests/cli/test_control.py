@@ -19,7 +19,7 @@ import httpx
 import pytest
 
 from tests.runs import a_status, change_owner
-from tests.support import eventually, free_port, program
+from tests.support import eventually, free_port
 from tests.training import Training
 from trainmon import Recorder
 from trainmon.cli import commands
@@ -262,17 +262,20 @@ def test_open_without_a_browser_explains_the_tunnel(refusal, train, monkeypatch)
     assert recorder.token not in advice
 
 
-@pytest.mark.parametrize("name", ["it's $(a) run", "-x\n"])
-def test_the_announced_commands_run_as_printed(train, monkeypatch, tmp_path, caplog, name):
-    program("curl")
+@pytest.mark.parametrize("name", ["it's $(a) run", "-x\ty"])
+def test_the_announced_command_runs_as_printed(monkeypatch, tmp_path, caplog, name):
     monkeypatch.setenv("TRAINMON_DIR", str(tmp_path / "a dir's name"))
-    run = train(name)
-    (announcement,) = (line for line in caplog.messages if "To save a checkpoint" in line)
-    assert run.recorder.token not in announcement
-    shell = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    for command in announcement.splitlines()[2:]:
-        subprocess.run(["sh", "-c", command], env=shell, check=True)
-    assert len(run.saved) == 2
+    monkeypatch.setenv("PATH", os.defpath)
+    with Recorder(name) as rec:
+        rec.step()
+        (announcement,) = (line for line in caplog.messages if "to follow it" in line)
+        assert rec.token not in announcement
+        command = ["sh", "-c", f"{announcement.partition('to follow it: ')[2]} --json"]
+        watching = subprocess.Popen(command, env={"PATH": os.defpath}, stdout=subprocess.PIPE)
+        first = json.loads(watching.stdout.readline())
+    last = json.loads(watching.communicate()[0].splitlines()[-1])
+    assert (first["name"], first["state"], last["state"]) == (name, "live", "ended")
+    assert watching.returncode == 0
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ from trainmon.runtime.terminal.stderr import shared
 
 logger = logging.getLogger("trainmon")
 
-ANNOUNCEMENT_LINES = 3
+ANNOUNCEMENT_LINES = 2
 TRAINING = a_status(
     step=250,
     total_steps=1000,
@@ -164,20 +164,40 @@ def test_users_text_stays_text():
     assert stderr.getvalue().replace("\n", "").isprintable()
 
 
-def test_the_announcement_offers_curl_only_with_a_server(monkeypatch):
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    """The command of an activated environment, with the default run directory."""
+    program = tmp_path / "my env" / "trainmon"
+    program.parent.mkdir()
+    program.touch(0o755)
+    monkeypatch.setattr(sys, "executable", str(program.with_name("python")))
+    monkeypatch.setenv("PATH", str(program.parent))
     monkeypatch.delenv("TRAINMON_DIR")
+    return program
+
+
+def first_lines(name, url=None):
     with fresh_process() as stderr, console() as out:
-        out.write(stamped(started()), a_status(name="my run"))
-        out.write(stamped(started(URL)), TRAINING)
-    assert stderr.getvalue().splitlines() == [
-        "trainmon: my run is running",
-        "To save a checkpoint now:",
-        "  trainmon checkpoint 'my run'",
+        out.write(stamped(started(url)), a_status(name=name))
+    return stderr.getvalue().splitlines()
+
+
+def test_the_first_lines_are_the_address_and_one_command(installed):
+    assert first_lines("gpt", URL) == [
         f"trainmon: gpt is running at {URL}",
-        "To save a checkpoint now:",
-        "  trainmon checkpoint gpt",
-        f"  curl -sS --noproxy '*' -X POST '{URL}/checkpoint?wait=60'",
+        "  to follow it: trainmon watch gpt",
     ]
+    assert first_lines("my run") == [
+        "trainmon: my run is running",
+        "  to follow it: trainmon watch 'my run'",
+    ]
+
+
+def test_a_command_that_is_not_on_the_path_is_given_in_full(installed, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert first_lines("gpt")[1] == f"  to follow it: '{installed}' watch gpt"
+    installed.unlink()
+    assert first_lines("gpt")[1] == "  to follow it: trainmon watch gpt"
 
 
 @pytest.mark.parametrize("level", [None, "INFO"])

@@ -2,8 +2,11 @@
 
 import logging
 import shlex
+import shutil
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 
 from trainmon.core import events
 from trainmon.core.status import Status
@@ -43,8 +46,8 @@ class Console:
         for event, _, _ in happened:
             stderr.wait_for_room()  # on this thread a line can wait, where another would drop it
             match event:
-                case events.Started(_, url, _, token_path):
-                    _announce(status.name, url, token_path)
+                case events.Started(url=url):
+                    _announce(status.name, url)
                     self._start_bar()
                 case events.Progress() if self._has_lines:
                     logger.info("%s", text.log_line(status))
@@ -72,13 +75,12 @@ class Console:
             self._bar.enter_context(bar.showing(frame))
 
 
-def _announce(name: str, url: str | None, token_path: str | None) -> None:
-    commands = [_trainmon_command(name)] + ([_curl_command(url, token_path)] if url else [])
+def _announce(name: str, url: str | None) -> None:
     logger.info(
-        "%s is running%s\nTo save a checkpoint now:\n  %s",
+        "%s is running%s\n  to follow it: %s",
         text.printable(name),
         f" at {url}" if url else "",
-        "\n  ".join(map(text.printable, commands)),
+        text.printable(_watch_command(name)),
     )
 
 
@@ -98,20 +100,16 @@ def _details(status: Status) -> list[str]:
     return [detail for detail in details if detail]
 
 
-def _trainmon_command(name: str) -> str:
+def _watch_command(name: str) -> str:
     # The command also knows a run by its folder, whose name anyone can type.
     is_typeable = name.isprintable() and name[:1] not in ("", "-")
-    command = (
-        f"trainmon checkpoint {shlex.quote(name if is_typeable else layout.folder_name(name))}"
-    )
+    command = shlex.join([_program(), "watch", name if is_typeable else layout.folder_name(name)])
     directory = layout.custom_directory()
     return f"TRAINMON_DIR={shlex.quote(str(directory))} {command}" if directory else command
 
 
-def _curl_command(url: str, token_path: str | None) -> str:
-    curl, address = "curl -sS --noproxy '*' -X POST", shlex.quote(f"{url}/checkpoint?wait=60")
-    if token_path is None:
-        return f"{curl} {address}"
-    # Through a pipe, because every user of the host can read a process's arguments.
-    header = f"sed 's/^/Authorization: Bearer /' {shlex.quote(token_path)}"
-    return f"{header} | {curl} -H @- {address}"
+def _program() -> str:
+    """An environment that was not activated, as under `make demo`, is not on the PATH."""
+    if shutil.which("trainmon") or not sys.executable:
+        return "trainmon"
+    return shutil.which("trainmon", path=Path(sys.executable).parent) or "trainmon"
