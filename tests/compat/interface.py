@@ -67,7 +67,7 @@ def routes():
 
 
 def commands():
-    names = re.findall(r"^  (\w+) ", _help().partition("Commands:")[2], re.MULTILINE)
+    names = re.findall(r"^  (\w+) ", _help().partition("Options:")[2], re.MULTILINE)
     for words in [[], *([name] for name in names)]:
         command, text = " ".join(["trainmon", *words]), _help(*words)
         yield command

@@ -18,6 +18,7 @@ from trainmon.cli.notify import notify
 from trainmon.cli.opening import open_run
 from trainmon.cli.profile import profile_lines
 from trainmon.cli.removal import remove_runs
+from trainmon.cli.sections import SectionedGroup
 from trainmon.cli.status import run_json, show_list, show_status
 from trainmon.cli.ui import ui
 from trainmon.core.commands import COMMANDS, Command
@@ -42,6 +43,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def create_app() -> typer.Typer:
     app = typer.Typer(
+        cls=SectionedGroup,
         help="Watch and control training runs.",
         callback=_global_options,
         no_args_is_help=True,
@@ -107,7 +109,7 @@ def stacks(run: RunName = None, as_json: AsJson = False) -> None:
 
 
 def open_in_browser(run: RunName = None, as_json: AsJson = False) -> None:
-    """Open a run's page, signed in, whether the run is live or has ended."""
+    """Open the page of a live or ended run, signed in."""
     open_run(run, as_json)
 
 
