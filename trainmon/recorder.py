@@ -8,6 +8,8 @@ from contextlib import AbstractContextManager, ExitStack
 from types import TracebackType
 from typing import Any, Literal, TypeVar, overload
 
+from typing_extensions import Unpack
+
 from trainmon.core.actions import NOTHING_DUE, Due
 from trainmon.core.intents import Kind
 from trainmon.core.intervals import Duration, Intervals, parse_every
@@ -20,6 +22,7 @@ from trainmon.loop import resume
 from trainmon.loop.dispatcher import Dispatcher
 from trainmon.loop.evaluator import CutShort, Evaluator
 from trainmon.loop.extensions import Extension, Log, relieve_backlog, watch_device
+from trainmon.loop.keywords import RareSettings
 from trainmon.loop.plain import PlainLoop
 from trainmon.loop.run import Run
 from trainmon.loop.saver import Saver, Saving
@@ -81,7 +84,7 @@ class Recorder:
         token: str | bool | None = None,
         progress: bool | None = None,
         clock: Callable[[], float] | None = None,
-        **settings: Any,
+        **settings: Unpack[RareSettings],
     ) -> None:
         check_callbacks(save=save, evaluate=evaluate, log=log)
         _check_saving(state, checkpoints, save)

@@ -5,9 +5,12 @@ import importlib.util
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from typing_extensions import Unpack
+
 from trainmon.integrations.attachment import Attachment
 from trainmon.integrations.lightning_driver import FitDriver
 from trainmon.integrations.lightning_latest import Choice, choose
+from trainmon.loop.keywords import CallbackSettings
 from trainmon.recorder import Recorder
 
 __all__ = ["TrainmonCallback"]
@@ -34,7 +37,9 @@ class TrainmonCallback(Callback):
     checkpoints that it writes for one run, across resumes, the latest `keep` stay: all, with None.
     """
 
-    def __init__(self, name: str | None = None, *, keep: int | None = 3, **settings: Any) -> None:
+    def __init__(
+        self, name: str | None = None, *, keep: int | None = 3, **settings: Unpack[CallbackSettings]
+    ) -> None:
         if keep is not None and (not isinstance(keep, int) or keep < 1):
             raise ValueError(f"keep must be at least 1, or None to keep all, not {keep!r:.80}")
         self._keep = keep

@@ -14,12 +14,14 @@ from typing import Any
 import transformers
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import has_length
+from typing_extensions import Unpack
 
 from trainmon.core.intervals import Every, parse_duration
 from trainmon.integrations.attachment import Attachment, Method
 from trainmon.integrations.transformers_checkpoints import CheckpointWriter
 from trainmon.integrations.transformers_folder import STATE_KEY, latest
 from trainmon.loop.evaluator import CutShort
+from trainmon.loop.keywords import CallbackSettings
 from trainmon.recorder import Recorder
 from trainmon.runtime.isolation import random_state_kept
 from trainmon.runtime.loaders import batch_size
@@ -49,13 +51,14 @@ class TrainmonCallback(TrainerCallback):
         save_every_minutes: float | None = None,
         eval_every_minutes: float | None = None,
         log_every_minutes: float | None = None,
-        **settings: Any,
+        **settings: Unpack[CallbackSettings],
     ) -> None:
-        _add_minutes(settings, "save_every", save_every_minutes)
-        _add_minutes(settings, "eval_every", eval_every_minutes)
-        _add_minutes(settings, "log_every", log_every_minutes)
+        given = {"name": name, **settings}
+        _add_minutes(given, "save_every", save_every_minutes)
+        _add_minutes(given, "eval_every", eval_every_minutes)
+        _add_minutes(given, "log_every", log_every_minutes)
         framework = f"transformers {transformers.__version__}"
-        self._attachment = Attachment[_Driver](framework, _RESUME, {"name": name, **settings})
+        self._attachment = Attachment[_Driver](framework, _RESUME, given)
 
     @property
     def recorder(self) -> Recorder:
