@@ -10,10 +10,6 @@ from trainmon.server.exposition import StatusCollector
 
 INTERVAL_SECONDS = 5.0  # the shipped scrape interval, which the dashboards' rates assume
 
-# A killed run can't send `up` as 0. For a run with the label `pod`, TrainmonRunVanished goes by the
-# last phase alone, and it reads that label from this one metric.
-_START, _POD = "trainmon_start_timestamp_seconds", {"pod": "trainmon-push"}
-
 
 class Sampler:
     def __init__(self) -> None:
@@ -38,10 +34,9 @@ class Sampler:
     def _values(self, status: Status) -> Iterator[tuple[bytes, float]]:
         host = status.host.encode(errors="backslashreplace").decode()
         target = {"job": "trainmon", "instance": f"{host}/{self._id}"}
-        for family in StatusCollector(status, self._constants).collect():
+        for family in StatusCollector(status, self._constants, pod="trainmon-push").collect():
             for name, labels, value, *_ in family.samples:
-                extra = _POD if name == _START else {}
-                yield encode_labels({"__name__": name} | labels | target | extra), value
+                yield encode_labels({"__name__": name} | labels | target), value
 
     def _encode(self, values: Mapping[bytes, float]) -> bytes:
         known, self._live = self._live, set(values)

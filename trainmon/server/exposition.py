@@ -11,12 +11,16 @@ from trainmon.server.catalogue import METRICS, Metric
 
 _SUFFIXES = {"counter": "_total", "info": "_info"}  # on the series, but not on their family
 _BOUNDS = (*map(str, STEP_BUCKETS_SECONDS), "+Inf")
+_WITH_POD = "trainmon_start_timestamp_seconds"
 
 
 @dataclass(frozen=True)
 class StatusCollector:
     status: Status
     constants: dict[str, Any]  # the first value of each constant metric, shared by a run's scrapes
+    # For series whose `up` does not fall when the run dies. TrainmonRunVanished goes by the last
+    # phase alone for a run with the label `pod`, which it reads from one metric.
+    pod: str | None = None
 
     def collect(self) -> Iterator[Family]:
         run = {"run": _label_value(self.status.name)}
@@ -28,8 +32,9 @@ class StatusCollector:
                 continue
             name = metric.name.removesuffix(_SUFFIXES.get(metric.kind, ""))
             family = Family(name, metric.help, metric.kind)
+            pod = {"pod": self.pod} if self.pod and metric.name == _WITH_POD else {}
             for series, labels, number in _samples(metric, value):
-                family.add_sample(series, run | labels, number)
+                family.add_sample(series, run | labels | pod, number)
             if family.samples:
                 yield family
 

@@ -23,10 +23,6 @@ END_SECONDS = 120.0  # an end stays so long after Prometheus first saw it, for s
 MEMORY_SECONDS = 3600.0  # the rules remember a run for an hour, so an older end can't matter
 MAX_MISSED_ENDS = 50  # of runs that were never shown live, as after a sweep or a restart of the ui
 
-# The ui stays `up` when a run dies. For a run with the label `pod`, TrainmonRunVanished goes by the
-# last phase alone, and it reads that label from this one metric.
-_START, _POD = "trainmon_start_timestamp_seconds", {"pod": "trainmon-ui"}
-
 
 @dataclass
 class _Shown:
@@ -93,13 +89,9 @@ class AllMetrics:
     def _families(self, status: Status, shown: _Shown) -> list[Family]:
         """None at all for a damaged status, which must not fail the scrape of the others."""
         try:
-            families = list(StatusCollector(status, shown.constants).collect())
+            families = list(StatusCollector(status, shown.constants, pod="trainmon-ui").collect())
             for family in families:
-                extra = _POD if family.name == _START else {}
-                family.samples = [
-                    sample._replace(labels=sample.labels | extra, value=float(sample.value))
-                    for sample in family.samples
-                ]
+                family.samples = [s._replace(value=float(s.value)) for s in family.samples]
         except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
             self._warn(f"leaving {status.name!r} out of /metrics: {error!r}", status.name)
             return []
