@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainmon.core.status import json_numbers
 from trainmon.runs.errors import CommandError
 from trainmon.runs.find import find_run
 from trainmon.runtime.checkpoints import Entry, Goal, retention
 from trainmon.runtime.checkpoints.disk import MARKER
-from trainmon.runtime.checkpoints.marker import as_json, read_entries
+from trainmon.runtime.checkpoints.marker import read_entries
 from trainmon.runtime.inputs import expand_home, is_url
 
 
@@ -29,7 +30,7 @@ class Row:
             "path": str(self.entry.path),
             "timestamp_seconds": self.entry.timestamp_seconds,
             "size_bytes": self.size_bytes,
-            "scalars": as_json(self.entry.scalars),
+            "scalars": json_numbers(self.entry.scalars),
             "is_latest": self.is_latest,
             "is_last_good": self.is_last_good,
             "is_aside": self.entry.is_aside,

@@ -6,7 +6,7 @@ from rich.style import Style
 
 from trainmon.cli import times
 from trainmon.cli.views import colour
-from trainmon.core.intervals import format_duration
+from trainmon.core.intervals import roughly
 from trainmon.runs.account import short_ids
 from trainmon.runs.observation import Observation
 from trainmon.runtime.terminal import text
@@ -46,8 +46,7 @@ def _row(seen: Observation) -> list[Segment]:
 def _eta(seen: Observation) -> str | None:
     if (finish := seen.finish_timestamp_seconds) is None:
         return None
-    left = format_duration(round(finish - seen.status.timestamp_seconds))
-    return text.join(left, times.at(finish))
+    return text.join(roughly(finish - seen.status.timestamp_seconds), times.at(finish))
 
 
 def _cell(words: str | None, style: str | None = None) -> Segment:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from trainmon.core import events
-from trainmon.core.intervals import format_duration, plural
+from trainmon.core.intervals import format_duration, plural, roughly
 from trainmon.core.saves import Failure
 from trainmon.core.status import FINDING_KINDS, Finding, FindingKind, Status
 
@@ -140,7 +140,7 @@ def _stall(status: Status) -> str | None:
     if status.save_in_flight and status.phase != "save":
         what = "A background save or the loop has hung"  # and steps may be going on
     elif last_progress := status.last_progress_timestamp_seconds:
-        what += f" for {_roughly(status.timestamp_seconds - last_progress)}"
+        what += f" for {roughly(status.timestamp_seconds - last_progress)}"
     return (
         f"{what} in the phase '{status.phase}' after step {status.step}; "
         "`trainmon stacks` shows where the run is stuck."
@@ -162,7 +162,7 @@ def _overdue(status: Status) -> str | None:
     advice = "`trainmon checkpoint` tries one and says why it fails"
     return (
         f"A save is due every {format_duration(interval)}, but no checkpoint has the last "
-        f"{plural(status.unsaved_steps, 'step')} ({_roughly(status.unsaved_seconds)}); "
+        f"{plural(status.unsaved_steps, 'step')} ({roughly(status.unsaved_seconds)}); "
         f"{'check that the loop saves when asked' if status.stop_reason else advice}."
     )
 
@@ -192,10 +192,6 @@ def _shortfall(status: Status) -> str | None:
         return None
     needed, left = status.eta_high_seconds or 0.0, status.deadline_seconds or 0.0
     return (
-        f"The run may need {_roughly(needed)} more, and has {_roughly(left)} for that and its "
+        f"The run may need {roughly(needed)} more, and has {roughly(left)} for that and its "
         "last save; raise its time limit, or plan to run it again."
     )
-
-
-def _roughly(seconds: float) -> str:
-    return format_duration(round(seconds))

@@ -103,6 +103,11 @@ def format_duration(seconds: float) -> str:
     return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {rest:02}s"
 
 
+def roughly(seconds: float) -> str:
+    """To the second, for an estimate or an age."""
+    return format_duration(round(seconds))
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 

@@ -210,7 +210,7 @@ class Status:
     def to_json(self) -> dict[str, Any]:
         """Plain data for strict JSON, where NaN and the infinities have to be strings."""
         data: dict[str, Any] = _plain(self)
-        data["scalars"] = {name: json_number(value) for name, value in self.scalars.items()}
+        data["scalars"] = json_numbers(self.scalars)
         return data
 
 
@@ -221,6 +221,11 @@ def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {k: v if isinstance(v, _ATOMS) else _plain(v) for k, v in vars(value).items()}
     return dict(value) if isinstance(value, Mapping) else value
+
+
+def json_numbers(values: Mapping[str, float]) -> dict[str, float | str]:
+    """Strict JSON has no NaN or Infinity, so those become text that float() reads back."""
+    return {name: json_number(value) for name, value in values.items()}
 
 
 def json_number(value: float) -> float | str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from trainmon.core import events
 from trainmon.core.events import Stamped
-from trainmon.core.status import Status, json_number
+from trainmon.core.status import Status, json_numbers
 from trainmon.loop.outputs import HUNG_SECONDS, MAX_QUEUED
 from trainmon.loop.run import Run
 from trainmon.runtime import process
@@ -200,5 +200,5 @@ def _record(stamped: Stamped, status: Status) -> dict[str, Any] | None:
         case events.RolledBack(onset, from_step, to):
             details = {"step": to.step, "from_step": from_step, "onset_step": onset}
         case events.Evaluated(step, _, scores):
-            details = {"step": step, "scores": {k: json_number(v) for k, v in scores.items()}}
+            details = {"step": step, "scores": json_numbers(scores)}
     return vars(shown) | {key: value for key, value in details.items() if value is not None}

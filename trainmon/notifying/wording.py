@@ -19,14 +19,13 @@ _TROUBLES: dict[FindingKind, str] = {
     "slowed": "slowed down",
     "input_bound": "began to wait for data",
 }
-_GRAVE = "diverged", "stalled", "save_failing"
 
 
 def found(finding: Finding, status: Status, page: str | None) -> Message:
     is_divergence = finding.kind == "diverged"
     title = f"{status.name} {_TROUBLES[finding.kind]} at step {finding.since_step}"
     checkpoint = _last_good(status) if is_divergence else _last(status)
-    level: Level = "failure" if finding.kind in _GRAVE else "warning"
+    level: Level = "failure" if finding.kind in text.GRAVE_KINDS else "warning"
     return Message(level, title, [finding.message, checkpoint, *_where(status, page)])
 
 
@@ -41,7 +40,7 @@ def rolled_back(event: RolledBack, status: Status, page: str | None) -> Message:
 
 
 def ended(status: Status) -> Message:
-    divergence = next((f for f in status.findings if f.kind == "diverged"), None)
+    divergence = text.divergence(status)
     code, ending = exit_code(status.stop_reason), text.ending(status)
     title = f"{status.name} {ending} at step {status.step}"
     if divergence and not status.error:

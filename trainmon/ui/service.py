@@ -5,7 +5,6 @@ import importlib
 import logging
 import secrets
 import socket
-import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,6 +13,7 @@ from typing import TypeVar
 from trainmon.runs.errors import CommandError
 from trainmon.runtime.directory.layout import TOKEN, RunDirectory
 from trainmon.runtime.directory.owner import Owner
+from trainmon.runtime.futures import in_background
 from trainmon.runtime.inputs import read_token, variable
 from trainmon.runtime.ticker import Ticker
 from trainmon.ui.presence import Presence, folder_of
@@ -60,15 +60,7 @@ def serving(host: str = DEFAULT_HOST, port: int | None = None) -> Iterator[Prese
 
 def unless_hung(work: Callable[[], T], seconds: float | None = None) -> T:
     """On a thread that can be left behind, since Ctrl-C does not end a read of a dead mount."""
-    outcome: futures.Future[T] = futures.Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
+    outcome = in_background("disk", work)
     if not futures.wait([outcome], seconds or HUNG_SECONDS).done:
         raise CommandError(f"the run directory {RunDirectory().path} does not answer")
     return outcome.result()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainmon.core.status import json_number
+from trainmon.core.status import json_numbers
 from trainmon.runtime.checkpoints.disk import MARKER, flush, partial_tag
 from trainmon.runtime.checkpoints.goal import Goal
 from trainmon.runtime.terminal.text import printable
@@ -68,7 +68,7 @@ def write_marker(folder: Path, entry: Entry) -> None:
         "step": entry.step,
         "order": entry.order,
         "timestamp_seconds": entry.timestamp_seconds,
-        "scalars": as_json(entry.scalars),
+        "scalars": json_numbers(entry.scalars),
         "best": str(entry.goal) if entry.goal else None,
         "aside": entry.is_aside,
         "doubted_since": entry.doubted_since,
@@ -85,11 +85,6 @@ def as_numbers(scalars: Mapping[str, Any]) -> dict[str, float]:
         with suppress(Exception):  # torch raises RuntimeError, and other libraries what they like
             numbers[str(name)] = float(value.detach() if hasattr(value, "detach") else value)
     return numbers
-
-
-def as_json(scalars: Mapping[str, float]) -> dict[str, float | str]:
-    """Strict JSON has no NaN or Infinity, so those become text that float() reads back."""
-    return {name: json_number(value) for name, value in scalars.items()}
 
 
 def _decode(marker: dict[str, Any], path: Path) -> Entry:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from trainmon.core.intervals import format_duration, plural
+from trainmon.core.intervals import format_duration, plural, roughly
 from trainmon.core.status import RUN_ME_AGAIN, Checkpoint, Finding, Status, StopReason, exit_code
 
 SCALARS_IN_A_LINE = 8
@@ -103,8 +103,8 @@ def eta(status: Status) -> str | None:
         return None
     low, high = status.eta_low_seconds, status.eta_high_seconds
     if low is None or high is None:
-        return _roughly(status.eta_seconds)
-    return f"{_roughly(status.eta_seconds)} ({_roughly(low)} to {_roughly(high)})"
+        return roughly(status.eta_seconds)
+    return f"{roughly(status.eta_seconds)} ({roughly(low)} to {roughly(high)})"
 
 
 def pace(status: Status) -> str | None:
@@ -175,10 +175,6 @@ def summary(status: Status) -> str:
         f"{heading}: {last_checkpoint(status)}",
         separator="\n  ",
     )
-
-
-def _roughly(seconds: float) -> str:
-    return format_duration(round(seconds))
 
 
 def _amount(value: float) -> str:
