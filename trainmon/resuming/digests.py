@@ -16,7 +16,7 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def fingerprint(root: Any) -> int:
     """A quick look for changes: of a large tensor, it reads only evenly spaced values."""
-    local = trees.map_leaves(root, lambda _, t: t.to_local() if trees.is_sharded(t) else t)
+    local = trees.map_leaves(root, lambda _, t: trees.local(t))
     return _digest(local, lambda tensor: [_sample(tensor)])
 
 

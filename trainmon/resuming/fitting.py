@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from trainmon.core.events import cause_of
+from trainmon.core.state import State, read_state
+from trainmon.core.status import Checkpoint
 from trainmon.resuming import entries, trees
-from trainmon.resuming.files import Contents
+from trainmon.resuming.files import RECORDER, Contents
 from trainmon.resuming.optimizers import parameters_of
 from trainmon.resuming.trees import Key, Tree
 from trainmon.runtime.checkpoints import Entry
@@ -22,6 +24,12 @@ if TYPE_CHECKING:
 class Found(NamedTuple):
     entry: Entry
     contents: Contents
+
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.entry.step, str(self.entry.path), self.entry.timestamp_seconds)
+
+    def recorder_state(self) -> State:
+        return read_state(self.contents.entries[RECORDER].root)
 
 
 def check(found: Found, state: Mapping[str, Any], ranks: int) -> None:

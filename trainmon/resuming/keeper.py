@@ -8,7 +8,7 @@ from typing import Any
 
 from trainmon.core.events import KeptBest, cause_of
 from trainmon.core.intents import Intent
-from trainmon.core.state import State, read_state
+from trainmon.core.state import State
 from trainmon.core.status import Checkpoint
 from trainmon.guard.finiteness import Finiteness, statistics_of
 from trainmon.guard.guard import Guard
@@ -212,9 +212,9 @@ class Keeper:
     def _load(self, found: Found) -> None:
         run, contents = self._run, found.contents
         with suppress(KeyError, ValueError):  # so that a failure below is in this run's history
-            run.id = read_state(contents.entries[RECORDER].root).run_id
+            run.id = found.recorder_state().run_id
         self._store.check(found)
-        read_state(contents.entries[RECORDER].root)  # a damaged one must leave all as it is
+        found.recorder_state()  # a damaged one must leave all as it is
         self.is_exact = _REPLAY in contents.entries
         self.is_resized = self.is_exact and contents.ranks != run.peers.size
         things = self._things()
@@ -226,8 +226,8 @@ class Keeper:
 
     def _resume(self, found: Found, seeded: Mapping[str, Any], own: dict[str, int]) -> None:
         """`seeded` and `own` are the generators' states from before the load, and their digests."""
-        run, entry, contents = self._run, found.entry, found.contents
-        state = read_state(contents.entries[RECORDER].root)
+        run, contents = self._run, found.contents
+        state = found.recorder_state()
         if self.is_resized:
             self.replay.forget_loader()
             first = run.peers.share(own)
@@ -238,8 +238,7 @@ class Keeper:
             if loaders.is_loaded(thing) and not loaders.has_epochs(thing):
                 self.replay.prime(thing)
 
-        checkpoint = Checkpoint(entry.step, str(entry.path), entry.timestamp_seconds)
-        resume.load(run, self._dispatcher, state, checkpoint)
+        resume.load(run, self._dispatcher, state, found.checkpoint())
         if _GRADIENTS in contents.entries:
             run.position.leftover_step = run.position.step
         if difference := self._difference(found):

@@ -23,9 +23,8 @@ class Marks:
     def __init__(self, state: Mapping[str, Any]) -> None:
         self._state = state
         self.marked: dict[str, Tree] = {}
-        self.before_head: dict[
-            str, tuple[Any, ...]
-        ] = {}  # the dicts that this epoch's head changed
+        # The dicts that this epoch's head changed, as they were before.
+        self.before_head: dict[str, tuple[Any, ...]] = {}
         self._weights: dict[str, int] = {}
         self.are_wanted = True
         self._epoch_began = -math.inf

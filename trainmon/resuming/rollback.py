@@ -5,10 +5,9 @@ from typing import Any
 
 from torch.utils.data import Dataset, Sampler
 
-from trainmon.core.state import State, read_state
+from trainmon.core.state import State
 from trainmon.core.status import Checkpoint
 from trainmon.resuming import entries
-from trainmon.resuming.files import RECORDER
 from trainmon.resuming.fitting import Found
 from trainmon.resuming.optimizers import all_parameters
 from trainmon.resuming.store import Store
@@ -29,8 +28,7 @@ def restore(
     for parameter in all_parameters(state):
         if parameter.grad is not None:
             parameter.grad.detach().zero_()
-    entry, stored = found.entry, read_state(found.contents.entries[RECORDER].root)
-    return Checkpoint(entry.step, str(entry.path), entry.timestamp_seconds), stored
+    return found.checkpoint(), found.recorder_state()
 
 
 def _leads_through_data(thing: object) -> bool:

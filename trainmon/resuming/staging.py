@@ -56,7 +56,7 @@ class Staging:
         self._check_room(size := _bytes_of(root), on_every_rank)
         block, offset, copied = self._block_of(size), 0, {}
         for identity, tensor in _distinct_tensors(root).items():
-            if not (trees.is_ordinary(local := _local(tensor)) and local.numel()):
+            if not (trees.is_ordinary(local := trees.local(tensor)) and local.numel()):
                 copied[identity] = tensor.to("cpu", copy=True)
                 continue
             flat = torch.frombuffer(block, dtype=local.dtype, count=local.numel(), offset=offset)
@@ -110,11 +110,7 @@ def _distinct_tensors(root: Any) -> dict[object, Any]:
 
 
 def _bytes_of(root: Any) -> int:
-    return sum(_aligned_bytes(_local(tensor)) for tensor in _distinct_tensors(root).values())
-
-
-def _local(tensor: Any) -> Any:
-    return tensor.to_local() if trees.is_sharded(tensor) else tensor
+    return sum(_aligned_bytes(trees.local(tensor)) for tensor in _distinct_tensors(root).values())
 
 
 def _identity(leaf: Any) -> object:

@@ -131,6 +131,11 @@ def is_sharded(value: object) -> bool:
     return isinstance(value, torch.Tensor) and hasattr(value, "to_local")
 
 
+def local(value: Any) -> Any:
+    """This rank's part of a sharded tensor. All else comes back as it is."""
+    return value.to_local() if is_sharded(value) else value
+
+
 def layout_of(shard: Any) -> str:
     """As much of it as holds on any number of ranks."""
     placements = [getattr(placement, "dim", None) for placement in shard.placements]
