@@ -63,8 +63,7 @@ def read_rows(folder: Path) -> list[Row]:
     except (OSError, RuntimeError) as error:
         raise CommandError(str(error)) from None
     latest, goal = retention.latest_of(entries), retention.recorded_goal(entries)
-    best = retention.best_of(entries, goal) if goal else None
-    good = retention.good_of(entries)
+    best, good = retention.best_of(entries, goal), retention.good_of(entries)
     return [
         Row(
             entry,

@@ -20,8 +20,7 @@ def workers_of(loader: Any) -> Workers | None:
     """None unless it is a DataLoader, or wraps one. Of Lightning's several, the first counts."""
     if type(loader) in (dict, list, tuple):
         loader = next(iter(loader.values() if type(loader) is dict else loader), None)
-    loader = unwrapped(loader)
-    loader = getattr(loader, "base_dataloader", loader)
+    loader = _base(unwrapped(loader))
     count = getattr(loader, "num_workers", None)
     return Workers(count, has_persistent_workers(loader)) if type(count) is int else None
 
@@ -67,12 +66,12 @@ def may_guess_length(loader: object) -> bool:
 
 def keeps_own_place(loader: object) -> bool:
     # Accelerate's loaders borrow the method from the one they wrap, only if that has a state.
-    return hasattr(getattr(loader, "base_dataloader", loader), "load_state_dict")
+    return hasattr(_base(loader), "load_state_dict")
 
 
 def is_unrestored(loader: object) -> bool:
     """Whether it is torchdata's StatefulDataLoader, and has neither been loaded nor begun."""
-    loader = getattr(loader, "base_dataloader", loader)
+    loader = _base(loader)
     return all(getattr(loader, name, True) is None for name in ("next_iter_state", "_iterator"))
 
 
@@ -100,7 +99,7 @@ def has_persistent_workers(loader: Any) -> bool:
 
 def has_warm_workers(loader: object) -> bool:
     """Whether they are left from an earlier pass."""
-    iterator = getattr(getattr(loader, "base_dataloader", loader), "_iterator", None)
+    iterator = getattr(_base(loader), "_iterator", None)
     return has_persistent_workers(loader) and iterator is not None
 
 
@@ -123,8 +122,13 @@ def has_epochs(loader: object) -> bool:
     return any(hasattr(part, "set_epoch") for part in parts(loader))
 
 
+def _base(loader: object) -> Any:
+    """The one that a loader of Accelerate's wraps."""
+    return getattr(loader, "base_dataloader", loader)
+
+
 def _waiting_state(loader: object) -> Any:
-    return getattr(getattr(loader, "base_dataloader", loader), "next_iter_state", None)
+    return getattr(_base(loader), "next_iter_state", None)
 
 
 def shuffles_afresh(loader: object) -> bool:

@@ -36,8 +36,7 @@ class Folder:
 
     def best(self) -> Entry | None:
         entries = self.newest_first()
-        goal = self.goal or retention.recorded_goal(entries)
-        return retention.best_of(entries, goal) if goal else None
+        return retention.best_of(entries, self.goal or retention.recorded_goal(entries))
 
     def save(
         self,

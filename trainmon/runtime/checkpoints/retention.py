@@ -20,7 +20,10 @@ def good_of(entries: list[Entry]) -> Entry | None:
     return latest_of([entry for entry in entries if entry.doubted_since != latest.doubted_since])
 
 
-def best_of(entries: list[Entry], goal: Goal) -> Entry | None:
+def best_of(entries: list[Entry], goal: Goal | None) -> Entry | None:
+    if goal is None:
+        return None
+
     def rank(entry: Entry) -> tuple[float, int, bool, int]:
         score = entry.scalars[goal.name]
         # Among a step's copies with one score the newest wins, but an aside displaces none.
@@ -45,6 +48,6 @@ def kept(entries: list[Entry], keep: int | None) -> set[Path]:
     paths = set(itertools.islice(newest_of_step.values(), keep))
     if good := good_of(entries):
         paths.add(good.path)
-    if (goal := recorded_goal(entries)) and (best := best_of(entries, goal)):
+    if best := best_of(entries, recorded_goal(entries)):
         paths.add(best.path)
     return paths

@@ -36,7 +36,7 @@ def gather_writers(step: int, has_lost_ranks: Callable[[], bool]) -> "Writers":
 class Writers:
     """One process that writes alone. `ManyWriters` extends it."""
 
-    leads = first_on_host = True
+    first_on_host = True
 
     def broadcast(self, topic: str, action: Callable[[], str]) -> str:
         return action()
@@ -60,13 +60,13 @@ class ManyWriters(Writers):
         self._patience: float = store.timeout.total_seconds()  # the process group's own
         self._id = ""
         self._is_counted = False
-        self.leads = rank == 0
+        self._leads = rank == 0
 
         id_key = f"step/{step}"
-        if self.leads:
+        if self._leads:
             self._id = secrets.token_hex(8)
             store.set(id_key, self._id)
-        arrived = self._all_have_joined if self.leads else lambda: self._join(id_key)
+        arrived = self._all_have_joined if self._leads else lambda: self._join(id_key)
         seconds = min(ARRIVAL_SECONDS, self._patience)
         if not self._poll(arrived, seconds):
             raise TimeoutError(
@@ -78,7 +78,7 @@ class ManyWriters(Writers):
     def broadcast(self, topic: str, action: Callable[[], str]) -> str:
         """Calls `action` on rank 0, and returns its result on every rank."""
         key = self._key(topic)
-        if self.leads:
+        if self._leads:
             self._store.set(key, action())
         else:
             self._wait(lambda: self._store.check([key]), f"rank 0 to {topic} the checkpoint")
@@ -100,7 +100,7 @@ class ManyWriters(Writers):
         """Rank 0 leaves last, because the store may live in its process."""
         with suppress(RuntimeError):
             self._count("left", add=1)
-            if self.leads:
+            if self._leads:
                 self._poll(lambda: self._count("left") == self._size, ARRIVAL_SECONDS)
 
     def _all_have_joined(self) -> bool:
