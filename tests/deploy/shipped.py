@@ -46,6 +46,21 @@ def expressions(board):
     return [each["expr"] for each in (*targets(board).values(), *annotations(board).values())]
 
 
+def answers(prometheus, run, moment):
+    """What each query of the dashboards gives for one run, without the run's name."""
+
+    def answer(expression):
+        found = prometheus.api("query", query=interpolate(expression, run), time=moment)
+        # A countdown's end is reckoned from the moment of the sample.
+        is_timed = "timestamp(" in expression
+        return sorted(
+            (sorted((each["metric"] | {"run": ""}).items()), is_timed or each["value"][1])
+            for each in found["result"]
+        )
+
+    return {query: answer(query) for board in BOARDS for query in expressions(board)}
+
+
 def interpolate(expression, run):
     values = {"run": run, "scalar": ".+", "__range": "1h", "__rate_interval": "20s"}
     return re.sub(r"\$([a-z_]+)", lambda match: values[match[1]], expression)

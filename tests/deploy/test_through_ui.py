@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from tests.deploy.scenarios import MINUTE, TICK, gives, replay
-from tests.deploy.shipped import BOARDS, DEPLOY, expressions, interpolate, read_yaml
+from tests.deploy.shipped import DEPLOY, answers, read_yaml
 from tests.prometheus import running_prometheus
 from tests.runs import age, change_owner
 from tests.server.fake_run import FULL, FakeRun
@@ -155,20 +155,9 @@ def test_every_query_of_the_dashboards_answers_as_for_a_runs_own_server(configur
     ):
         eventually(lambda: prometheus.value("count(count_over_time(up[1m]) > 3)") == 2)
         moment = time.time() - 1.5  # by when the scrapes under way have ended
-
-        def answer(expression, run):
-            found = prometheus.api("query", query=interpolate(expression, run), time=moment)
-            # A countdown's end is reckoned from the moment of the scrape.
-            is_timed = "timestamp(" in expression
-            return sorted(
-                (sorted((each["metric"] | {"run": ""}).items()), is_timed or each["value"][1])
-                for each in found["result"]
-            )
-
-        queries = [expression for board in BOARDS for expression in expressions(board)]
-        answers = {query: answer(query, "direct") for query in queries}
-        assert {query: answer(query, "relayed") for query in queries} == answers
-        assert [query for query in queries if not answers[query] and "ALERTS" not in query] == []
+        direct = answers(prometheus, "direct", moment)
+        assert answers(prometheus, "relayed", moment) == direct
+        assert [query for query in direct if not direct[query] and "ALERTS" not in query] == []
 
 
 def test_a_real_prometheus_tells_the_fates_apart(configure):

@@ -1,20 +1,11 @@
 import pytest
 
-import trainmon
+from tests.loop.conftest import recorder  # noqa: F401
 
 
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
-
-
-@pytest.fixture
-def recorder(clock):
-    def make(**settings):
-        defaults = {"serve": False, "progress": False, "clock": clock, "grace_period": "1d"}
-        return trainmon.Recorder("test", **defaults | settings)
-
-    return make
 
 
 def steps_in(folder):

@@ -1,16 +1,8 @@
 import pytest
 
-import trainmon
-from tests.loop.conftest import warnings  # noqa: F401
+from tests.loop.conftest import recorder, warnings
 
-
-@pytest.fixture
-def recorder(clock):
-    def make(name="test", **settings):
-        defaults = {"serve": False, "progress": False, "clock": clock, "grace_period": "1d"}
-        return trainmon.Recorder(name, **defaults | settings)
-
-    return make
+__all__ = ["recorder", "warnings"]
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import trainmon
 def recorder(clock):
     """Makes recorders on the fake clock, with no server and nothing to say about grace."""
 
-    def make(**settings):
+    def make(name="test", **settings):
         defaults = {"serve": False, "progress": False, "clock": clock, "grace_period": "1d"}
-        return trainmon.Recorder("test", **defaults | settings)
+        return trainmon.Recorder(name, **defaults | settings)
 
     return make
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from tests.deploy.scenarios import MINUTE, TICK, gives, replay
-from tests.deploy.shipped import BOARDS, DEPLOY, expressions, interpolate, targets
+from tests.deploy.shipped import DEPLOY, answers, interpolate, targets
 from tests.prometheus import running_prometheus
 from tests.pushing.support import Pushed, decode
 from tests.server.fake_run import FULL, FakeRun
@@ -68,19 +68,9 @@ def test_every_query_of_the_dashboards_answers_as_for_a_scraped_run(tmp_path):
         run.beat(seconds, elapsed_seconds=HEALTHY.elapsed_seconds + seconds).beat().beat()
         pushed(prometheus, "neighbour", 15, step=5, stalled=True).beat()
 
-        def answer(expression, run):
-            found = prometheus.api("query", query=interpolate(expression, run), time=moment)
-            # A countdown's end is reckoned from the moment of the sample.
-            is_timed = "timestamp(" in expression
-            return sorted(
-                (sorted((each["metric"] | {"run": ""}).items()), is_timed or each["value"][1])
-                for each in found["result"]
-            )
-
-        queries = [expression for board in BOARDS for expression in expressions(board)]
-        answers = {query: answer(query, "scraped") for query in queries}
-        assert {query: answer(query, "pushed") for query in queries} == answers
-        assert sum(map(bool, answers.values())) > 0.9 * len(answers)
+        expected = answers(prometheus, "scraped", moment)
+        assert answers(prometheus, "pushed", moment) == expected
+        assert sum(map(bool, expected.values())) > 0.9 * len(expected)
 
 
 def test_the_final_values_show_live_for_an_interval_and_then_as_the_last(prometheus):
