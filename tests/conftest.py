@@ -1,17 +1,38 @@
+import gc
 import os
 import signal
 
 import pytest
 from hypothesis import settings
 
-from tests.support import FakeClock
+from tests.support import FakeClock, tries
+from trainmon.runtime.history.origin import Origin
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=tries(100)
+)
 settings.load_profile("seeded")
 
 # A shell starts a background job with SIGINT ignored. The tests, and every process that they start,
 # would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported here lives to the end, so the garbage collector need never search it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def _no_git(monkeypatch):
+    """Each run in this process would start git. Those in a process of their own still do."""
+    monkeypatch.setattr(Origin, "git_commit", lambda _: None)
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Small helpers that tests of every part share."""
 
+import math
 import os
 import shutil
 import socket
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+_ONE_IN = 10 if os.environ.get("QUICK") else 1
 
 
 class FakeClock:
@@ -20,6 +22,17 @@ class FakeClock:
 
     def advance(self, seconds):
         self.now += seconds
+
+
+def tries(count):
+    """For a test that is the surer the more it tries. `make quick` takes a tenth."""
+    return math.ceil(count / _ONE_IN)
+
+
+def sweep(cases):
+    """All of them, or for `make quick` every tenth, from the middle of the first ten."""
+    cases = list(cases)
+    return cases[min(len(cases), _ONE_IN) // 2 :: _ONE_IN]
 
 
 def missing(what):
