@@ -15,6 +15,7 @@ from hypothesis.stateful import (
 )
 
 from tests.core.simulation import Job, Plan
+from tests.support import tries
 from trainmon.core.agreement import Agreement
 from trainmon.core.intervals import parse_every
 
@@ -167,13 +168,14 @@ class AnyRun(RuleBasedStateMachine):
 @pytest.mark.parametrize(("ranks", "examples"), [(1, 150), (2, 100), (7, 40)])
 def test_the_invariants_hold_whatever_happens(ranks, examples):
     run_state_machine_as_test(
-        lambda: AnyRun(ranks), settings=settings(max_examples=examples, stateful_step_count=30)
+        lambda: AnyRun(ranks),
+        settings=settings(max_examples=tries(examples), stateful_step_count=30),
     )
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_run_that_is_not_finite_is_saved_only_on_request(ranks):
-    for seed in range(150):
+    for seed in range(tries(150)):
         rng = random.Random(seed)
         overflows = frozenset({rng.randint(2, 4), *range(rng.randint(6, 14), rng.randint(15, 25))})
         every = (rng.choice(["2 steps", "3s", "1 epoch"]), "4 steps", "off")

@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
+from tests.support import sweep, tries
 from trainmon.core.status import Status
 from trainmon.runtime.history import cap, reading, segments, writer
 from trainmon.runtime.history.attempts import Attempt, RunHistory, history_folder
@@ -84,7 +85,7 @@ VALUES = st.sampled_from([None, math.nan, math.inf]) | st.integers(-50, 50).map(
 WRITES = st.lists(st.lists(VALUES, min_size=1, max_size=12), min_size=1, max_size=6)
 
 
-@settings(max_examples=80)
+@settings(max_examples=tries(80))
 @given(
     attempts=st.lists(st.tuples(st.floats(0.01, 1), WRITES), min_size=1, max_size=3),
     appends=st.integers(1, 4),
@@ -137,7 +138,7 @@ def test_a_torn_end_is_ignored(filler):
     whole = log.stat().st_size
     process.write([3.0])
     data = log.read_bytes()
-    for size in range(0, len(data) - 8, 3):
+    for size in sweep(range(0, len(data) - 8, 3)):
         log.write_bytes(data[:size].ljust(len(data), filler) if filler else data[:size])
         if not whole - 8 < size < whole:  # where only the zeros of a small number are missing
             assert process.values() == ({1: 1, 2: 2} if size >= whole else {}), size

@@ -13,7 +13,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import trainmon
-from tests.support import ROOT, program
+from tests.support import ROOT, program, tries
 from trainmon.runs.find import find_history
 from trainmon.runtime.history.origin import without_secrets
 from trainmon.runtime.history.reading import curves
@@ -143,7 +143,7 @@ def test_a_run_with_no_step_has_empty_columns(recorder):
 def test_every_event_is_kept_where_the_status_has_the_last_few(recorder):
     def train():
         with recorder(save=lambda step: f"out/{step}", save_every="1 step") as rec:
-            for _ in range(1500):
+            for _ in range(tries(1500)):
                 rec.step()
             raise OSError("the end")
 
@@ -151,7 +151,7 @@ def test_every_event_is_kept_where_the_status_has_the_last_few(recorder):
         train()
     events = find_history("test").events()
     saves = [(event["step"], event["path"]) for event in events if event["kind"] == "save"]
-    assert saves == [(step, f"out/{step}") for step in range(1, 1501)]
+    assert saves == [(step, f"out/{step}") for step in range(1, tries(1500) + 1)]
     assert (events[0]["kind"], events[-1]["text"]) == ("start", "Raised an error: OSError: the end")
 
 

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.loop.scripted import UPSETS, Job, Script
+from tests.support import tries
 
 
 def intervals(*timers):
@@ -106,7 +107,7 @@ def check_ending(job, process, next_process_begins_with):
         assert next_process_begins_with.work == process.model.work
 
 
-@settings(max_examples=300, suppress_health_check=[HealthCheck.too_slow])
+@settings(max_examples=tries(300), suppress_health_check=[HealthCheck.too_slow])
 @given(
     script=scripts,
     upsets=st.dictionaries(st.integers(1, 25), st.sampled_from(UPSETS), max_size=4),

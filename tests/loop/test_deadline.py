@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support import FakeClock
+from tests.support import FakeClock, tries
 from trainmon import Recorder
 
 HOUR = 3600
@@ -31,7 +31,7 @@ def test_the_last_save_ends_before_the_job_and_a_resumed_job_gets_a_fresh_limit(
         state = rec.state_dict()
 
 
-@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=tries(40), suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     limit=st.integers(HOUR, 10 * HOUR),
     step=st.integers(30, 200),

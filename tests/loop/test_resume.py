@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support import FakeClock
+from tests.support import FakeClock, tries
 from trainmon import Recorder
 
 VERSION_1 = json.loads((Path(__file__).parent / "state_version_1.json").read_text())
@@ -191,7 +191,7 @@ JUNK = st.recursive(
 )
 
 
-@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=tries(150), suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(path=st.sampled_from(list(paths(VERSION_1))), junk=st.integers(0, 10**18) | JUNK)
 def test_any_damage_is_refused_whole_or_does_no_harm(path, junk):
     state = parent = copy.deepcopy(VERSION_1)

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, random_split
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.resuming.scripts import SCRIPTS, Job, over, plain, shuffled, with_generator
+from tests.support import sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 
@@ -20,17 +21,17 @@ IN_THE_FIRST_TAIL = {"work after step": [2], "three steps a batch": [2, 3]}
 @pytest.mark.parametrize(
     ("upset", "save_every"), [("signal", None), ("kill", "1 steps"), ("kill", "1 epoch")]
 )
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", sweep(SCRIPTS))
 def test_an_upset_at_each_moment(name, upset, save_every, tmp_path):
     reference = Job(SCRIPTS[name]).run()
-    for moment in range(1, reference.moments + 1):
+    for moment in sweep(range(1, reference.moments + 1)):
         if upset == "kill" and moment in IN_THE_FIRST_TAIL.get(name, ()):
             continue
         job = Job(SCRIPTS[name], tmp_path / str(moment), {moment: upset}, save_every=save_every)
         assert job.run().weights() == reference.weights(), f"at moment {moment}"
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", sweep(SCRIPTS))
 def test_signals_in_every_process(name, tmp_path, caplog):
     reference = Job(SCRIPTS[name]).run()
     job = Job(SCRIPTS[name], tmp_path, dict.fromkeys(range(1, 40, 3), "signal")).run()

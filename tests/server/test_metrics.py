@@ -14,7 +14,7 @@ from prometheus_client.openmetrics.parser import text_string_to_metric_families
 from tests.server.fake_run import FULL, NEW
 from tests.server.findings import NAN_SINCE_310
 from tests.server.series import SERIES
-from tests.support import ROOT, program
+from tests.support import ROOT, program, tries
 from trainmon.core.status import FINDING_KINDS, TRIGGERS, Finding
 from trainmon.server.exposition import StatusCollector
 from trainmon.server.reference import reference
@@ -106,7 +106,7 @@ def test_the_start_time_does_not_waver():
     assert line in generate_latest(StatusCollector(clock_jumped, constants))
 
 
-@settings(max_examples=25)
+@settings(max_examples=tries(25))
 @given(st.text())
 @example('a"b\\n\n} 1\r\n# EOF\n')
 def test_any_text_is_a_name(text):
