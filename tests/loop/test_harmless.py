@@ -25,6 +25,8 @@ import torch
 from tests.support import ROOT, eventually
 from trainmon import Recorder
 
+pytestmark = pytest.mark.slow
+
 
 def fit(rec=None, during=lambda: None):
     """Returns the weights, which depend on every global random generator."""
@@ -167,7 +169,6 @@ def test_finished_trials_leave_no_model_alive_even_without_the_collector(ending)
         gc.enable()
 
 
-@pytest.mark.slow
 def test_torch_compile_traces_the_users_step_and_nothing_of_ours(recorder, action):
     graphs, save = [], action()
 
@@ -197,7 +198,6 @@ def python(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
 
 
-@pytest.mark.slow
 def test_a_forked_child_that_unwinds_leaves_the_run_alone():
     script = python("""
 import os, sys, httpx, trainmon
@@ -213,7 +213,6 @@ with trainmon.Recorder(save=print) as rec:
     assert (script.returncode, script.stdout) == (0, "2\n"), script.stderr
 
 
-@pytest.mark.slow
 def test_only_what_is_used_is_imported():
     script = python("""
 import sys, trainmon
@@ -230,7 +229,6 @@ heavy()
     assert script.stdout == "[]\n['pydantic']\n" + 2 * "['numpy', 'pydantic']\n"
 
 
-@pytest.mark.slow
 def test_a_time_limit_counts_from_the_start_of_the_process_for_its_first_recorder():
     script = python("""
 import time
@@ -241,7 +239,6 @@ print([trainmon.Recorder(time_limit="1h").status().deadline_seconds < 3599 for _
     assert script.stdout == "[True, False]\n"
 
 
-@pytest.mark.slow
 def test_what_is_particular_to_linux_switches_off():
     """A stand-in for macOS and Windows: their names for the platform, and what they lack."""
     script = python("""
@@ -257,7 +254,6 @@ with trainmon.Recorder(total_steps=2, save=print) as rec:
     assert (script.returncode, script.stdout) == (0, "2\n"), script.stderr
 
 
-@pytest.mark.slow
 def test_a_run_killed_outright_is_counted_at_its_resume(run_dir, tmp_path):
     script = python(f"""
 import json, os, pathlib, time, trainmon
@@ -281,7 +277,6 @@ with trainmon.Recorder("killed", serve=False) as rec:
     assert status.downtime_seconds > 0
 
 
-@pytest.mark.slow
 def test_a_notebook_cell_can_be_interrupted_and_run_again():
     from jupyter_client.manager import start_new_kernel
 
@@ -314,7 +309,6 @@ with trainmon.Recorder(total_steps={steps}, time_limit="1h") as rec:
     assert set(printed) == {"notebook"}
 
 
-@pytest.mark.slow
 def test_a_short_soak_leaks_nothing():
     soak = subprocess.run([sys.executable, ROOT / "benchmarks/soak.py", "10"], timeout=200)
     assert soak.returncode == 0

@@ -13,6 +13,8 @@ from tests.support import eventually, free_port, program
 from trainmon import __version__
 from trainmon.pushing.sampler import Sampler
 
+pytestmark = pytest.mark.slow
+
 
 def beats(run, steps):
     for step in steps:
@@ -163,7 +165,6 @@ def test_the_proxy_of_the_environment_is_used(receiver, warnings, monkeypatch):
     assert "hunter2" not in warning
 
 
-@pytest.mark.slow
 def test_certificates_are_checked_even_where_the_script_has_turned_that_off(
     receiver, warnings, monkeypatch, tmp_path
 ):

@@ -7,6 +7,8 @@ from tests.server.fake_run import SIGNED, TOKEN, connect, raw_command, raw_reque
 from tests.support import eventually
 from trainmon.server import limits
 
+pytestmark = pytest.mark.slow
+
 AUTHORIZATION = f"Authorization: Bearer {TOKEN}"
 
 

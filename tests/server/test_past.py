@@ -17,7 +17,7 @@ from trainmon.server import live, page, reader
 from trainmon.server.models import Curves
 from trainmon.server.thread import Server
 
-pytestmark = pytest.mark.usefixtures("unpaced")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unpaced")]
 
 
 def get(rec, path, **query):

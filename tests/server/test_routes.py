@@ -11,6 +11,8 @@ from tests.support import eventually
 from trainmon.core.requests import MAX_OPEN
 from trainmon.runtime.stacks import format_stacks
 
+pytestmark = pytest.mark.slow
+
 GUARDED = ["POST /checkpoint", "POST /evaluate", "POST /stop", "PATCH /schedule", "GET /stacks"]
 GUARDED += ["POST /profile"]
 

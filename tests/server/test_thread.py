@@ -25,6 +25,8 @@ from tests.support import ROOT, eventually
 from trainmon.server import limits, pacing, thread
 from trainmon.server.app import create_app
 
+pytestmark = pytest.mark.slow
+
 
 def is_up(server):
     return httpx.get(f"{server.url}/healthz", timeout=60, trust_env=False).is_success
@@ -223,7 +225,6 @@ def test_the_users_own_uvicorn_and_asyncio_are_still_heard(server, caplog):
     assert caplog.messages == ["mine", "mine"]
 
 
-@pytest.mark.slow
 def test_it_is_silent_and_leaves_the_process_as_it_found_it():
     result = run_script("""
         import asyncio, logging, random, signal, sys, threading, psutil, prometheus_client
@@ -255,7 +256,6 @@ def test_it_is_silent_and_leaves_the_process_as_it_found_it():
     assert result == (0, "", "")
 
 
-@pytest.mark.slow
 def test_a_forked_child_keeps_no_socket_and_its_exit_stops_nothing():
     result = run_script("""
         import os, signal, sys, warnings
@@ -281,7 +281,6 @@ def test_a_forked_child_keeps_no_socket_and_its_exit_stops_nothing():
     assert result == (0, "", "")
 
 
-@pytest.mark.slow
 def test_neither_sigpipe_nor_a_server_left_running_decides_the_exit():
     result = run_script("""
         import signal

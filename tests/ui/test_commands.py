@@ -9,6 +9,8 @@ from trainmon.core.requests import Requests
 from trainmon.ui import relay
 from trainmon.ui.service import serving
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def signed(client, ui):
@@ -20,7 +22,6 @@ def letters(run):
     return list(run.folder.path.glob("commands/*.json"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("serve", [True, False], ids=["http", "files"])
 def test_every_command_reaches_a_run(signed, train, serve):
     run = train(serve=serve)
@@ -100,7 +101,6 @@ def test_a_command_needs_the_token(client, ui, headers):
     assert letters(run) == []
 
 
-@pytest.mark.slow
 def test_the_command_line_is_shown_only_with_the_token(client, ui, train):
     run = train()
     origin = f"/runs/{client.get('/runs').json()['runs'][0]['key']}/origin"

@@ -29,6 +29,8 @@ from trainmon.ui import service
 from trainmon.ui.presence import running_here
 from trainmon.ui.service import serving
 
+pytestmark = pytest.mark.slow
+
 
 @contextmanager
 def command(*arguments):
@@ -66,7 +68,6 @@ def opened(monkeypatch):
     return targets
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
 def test_it_says_where_it_serves_and_leaves_nothing_behind(run_dir, monkeypatch, name):
     monkeypatch.setenv("TRAINMON_HOST", "meant.for.runs")
@@ -86,7 +87,6 @@ def test_it_says_where_it_serves_and_leaves_nothing_behind(run_dir, monkeypatch,
     assert list((run_dir / "ui").iterdir()) == []
 
 
-@pytest.mark.slow
 def test_one_that_was_killed_is_forgotten(run_dir):
     with command("ui", "--port", "0"):
         assert len(running_here()) == 1
@@ -197,7 +197,6 @@ def test_open_without_a_browser_explains_the_tunnel_to_the_ui(refusal, ui, no_br
     assert ui.token not in advice
 
 
-@pytest.mark.slow
 def test_open_serves_a_ui_itself_where_none_runs(no_browser):
     run = Published("gpt").end(step=7)
     with command("open", "gpt") as (process, printed):

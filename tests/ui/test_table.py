@@ -13,6 +13,8 @@ from trainmon.runtime.directory import files
 from trainmon.server import reader
 from trainmon.ui import table
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def names(client):
