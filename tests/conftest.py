@@ -30,9 +30,10 @@ def pytest_collection():
 
 
 @pytest.fixture(autouse=True)
-def _no_git(monkeypatch):
-    """Each run in this process would start git. Those in a process of their own still do."""
+def _no_idle_waits(monkeypatch):
+    """For git at each start, and for the disk at each save. Tests' own processes still do both."""
     monkeypatch.setattr(Origin, "git_commit", lambda _: None)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
 @pytest.fixture(autouse=True)
