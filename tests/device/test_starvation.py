@@ -177,5 +177,5 @@ def test_an_error_ends_the_timing_with_one_warning(recorder, train, gpu, warning
         gpu.fault = RuntimeError("CUDA error: unknown")
         status = train(rec, 100, 1, 0.5)
     assert (status.step, status.device_starved_ratio) == (110, None)
-    [warning] = warnings()
+    [warning] = [text for text in warnings() if "GPU" in text]  # the other is of the waits
     assert "no longer timing the GPU: RuntimeError('CUDA error: unknown')" in warning
