@@ -1,25 +1,36 @@
 PYTHON ?= python3
 PROCESSES ?= 4
 BIN := .venv/bin
+# Most of PyTorch is never imported, so pip compiles nothing, and Python keeps what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test quick test-gpu test-lowest lint lock
 
 setup: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
-	@echo 'Setting up .venv with PyTorch and the test tools. This takes a few minutes, once.'
+define install
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable $(1)
+endef
+
+.venv/demo-installed: pyproject.toml constraints.txt
+	@echo 'Setting up .venv with trainmon and PyTorch. This happens once.'
+	$(call install,.)
 	touch $@
 
-demo: setup
+.venv/installed: pyproject.toml constraints.txt
+	@echo 'Setting up .venv with PyTorch and the test tools. This takes a few minutes, once.'
+	$(call install,".[dev]")
+	touch $@ .venv/demo-installed
+
+demo: .venv/demo-installed
 	$(BIN)/trainmon demo $(ARGS)
 
 test: lint
 	$(BIN)/pytest --numprocesses $(PROCESSES) --dist loadgroup
 
 quick: setup
-	$(BIN)/pytest --numprocesses 2 -m "not slow"
+	QUICK=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
 
 test-gpu: setup
 	$(BIN)/pytest tests/gpu
