@@ -4,7 +4,9 @@ import importlib
 
 from trainmon.version import __version__
 
-TYPE_CHECKING = False  # importing `typing` would be most of the cost of importing trainmon
+# Importing `typing` would be most of the cost of importing trainmon. Without the annotation, Jedi
+# would take the imports below for dead code, and its editors would complete nothing.
+TYPE_CHECKING: bool = False
 if TYPE_CHECKING:
     from trainmon.core.actions import Due
     from trainmon.core.status import Status
