@@ -36,12 +36,15 @@ def run():
 
 
 def test_over_http(run):
-    with run.server() as server, httpx.Client(base_url=server.url, headers=SIGNED) as client:
+    with (
+        run.server() as server,
+        httpx.Client(base_url=server.url, headers=SIGNED, timeout=60) as client,
+    ):
         assert client.post("/trace?steps=3&wait=60").json()["path"] == "{'steps': 3}"
         assert client.post("/trace?wait=60", json={"steps": 4}).json()["path"] == "{'steps': 4}"
         assert client.post("/trace?wait=60").json()["path"] == "{'steps': 5}"
         assert client.post("/trace?steps=0").status_code == 422
-        assert httpx.post(f"{server.url}/trace").status_code == 401
+        assert httpx.post(f"{server.url}/trace", timeout=60).status_code == 401
         schema = client.get("/openapi.json").json()
     operation = schema["paths"]["/trace"]["post"]
     assert [parameter["name"] for parameter in operation["parameters"]] == ["wait", "steps"]
