@@ -63,3 +63,11 @@ def test_lightning_without_the_callback_is_watched_as_a_plain_loop(tmp_path):
     assert "watching this as a plain loop, without the callback: on_divergence" in done.stderr
     status = status_of("with_lightning")
     assert (done.returncode, status["step"], status["can_save"]) == (0, 8, False)
+
+
+def test_a_second_lightning_model_is_never_resumed_from_the_first(tmp_path):
+    script = (SCRIPTS / "with_lightning.py").read_text()
+    (tmp_path / "folds.py").write_text(script * 2)
+    done = watched("--resume", tmp_path / "folds.py", tmp_path, 4)
+    assert (done.returncode, done.stdout.count("weights:")) == (1, 1)
+    assert "Give each training a folder of its own" in done.stderr

@@ -87,7 +87,7 @@ def test_epochs_and_samples(run_of, name, steps, epochs, samples):
 
 def test_of_several_loaders_one_counts_the_epochs(run_of):
     run = run_of("a_peek_and_two_loaders")
-    assert (run.step, run.epoch, run.observed_epoch_batches) == (8, 2, 4)
+    assert (run.step, run.epoch, run.observed_epoch_batches, run.samples) == (8, 2, 4, 16)
 
 
 def test_two_optimizers_on_one_batch_make_one_step_with_two_losses(run_of):
@@ -104,6 +104,7 @@ def test_two_optimizers_on_one_batch_make_one_step_with_two_losses(run_of):
         "a_new_optimizer_each_step",
         "optimizers_in_the_backward_pass",
         "checkpointed_activations",
+        "discarded_gradients",
         "scaled_with_an_overflow",
     ],
 )
@@ -115,6 +116,10 @@ def test_each_step_counts_once_with_its_own_loss(run_of, name):
 
 def test_a_closure_gives_the_loss_from_before_the_step(run_of):
     assert run_of("closures").history["loss"] == [9, 9]
+
+
+def test_the_next_model_of_a_sweep_is_no_divergence(run_of):
+    assert run_of("sweep").step == 1200
 
 
 def test_epochs_give_a_plan(run_of):

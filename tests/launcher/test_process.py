@@ -162,12 +162,25 @@ def test_all_ranks_profile_and_stop_together():
         assert job.wait(60) == 0, job.stderr.read()
 
 
-def test_ranks_that_the_script_spawns_are_one_run(tmp_path):
-    done = watched(TRAIN, "--spawn", tmp_path / "store")
+@pytest.mark.parametrize(
+    ("alone", "steps", "ranks"), [("weight.backward()", 30, 2), ("optimizer.step()", 31, 1)]
+)
+def test_spawned_ranks_are_one_run_and_never_wait_for_good(tmp_path, alone, steps, ranks):
+    first = "weight = torch.ones((), requires_grad=True); optimizer = torch.optim.SGD([weight])\n"
+    first += f"rank or {alone}; dist.barrier()"
+    done = watched(TRAIN, "--spawn", tmp_path / "store", "--first", first)
     assert done.returncode == 0, done.stderr
+    assert ("watching rank 0 alone" in done.stderr) == (ranks == 1)
     status = status_of("train")
-    assert (status["stop_reason"], status["step"], status["world_size"]) == ("completed", 30, 2)
-    assert run_names() == ["train"]
+    assert (status["step"], status["world_size"], run_names()) == (steps, ranks, ["train"])
+
+
+def test_files_beside_the_script_do_not_stand_in_for_trainmons_libraries(tmp_path):
+    (tmp_path / "train.py").write_text(TRAIN.read_text())
+    for name in ("psutil", "pydantic"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit(2)")
+    assert watched(tmp_path / "train.py").returncode == 0
+    assert status_of("train")["step"] == 30
 
 
 @pytest.mark.parametrize(

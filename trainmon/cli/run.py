@@ -69,7 +69,9 @@ def run(
 def _python_flags() -> list[str]:
     """Those before `-m trainmon`, such as the -u that torchrun adds."""
     flags = sys.orig_argv[1 : -len(sys.argv)]
-    return [*flags[:-1], *{last.removesuffix("m") for last in flags[-1:]} - {"-"}]
+    if flags:
+        flags[-1] = flags[-1].removesuffix("m")  # as in -um
+    return [flag for flag in flags if flag != "-"]
 
 
 def _why_not_a_script(word: str) -> str:

@@ -55,6 +55,13 @@ class Timeline:
             self.step_began = now
             self.undecided = False
 
+    def backdate(self, seconds: float) -> None:
+        """The first step had been under way for this long of the start-up."""
+        seconds = min(seconds, self._paused["startup"])
+        self._paused["startup"] -= seconds
+        self._reported["startup"] = min(self._reported["startup"], self._paused["startup"])
+        self.step_began -= seconds
+
     def end_pause_as_work(self, now: float) -> None:
         """A step has ended in a pause, which therefore was part of it."""
         self._pause_began = now

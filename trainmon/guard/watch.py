@@ -118,6 +118,11 @@ class Watch:
         back_to = self.memory.rolled_back_to
         return TRIES - (self.memory.rollbacks if back_to is not None and step <= back_to else 0)
 
+    def forget_level(self) -> None:
+        """Another training begins, whose losses may be higher. A divergence stays on record."""
+        if not (self.memory.rule.overflows or self.memory.rule.has_blown_up):
+            self.memory.rule = Rule()
+
     def roll_back(self, step: int, stored: Mapping[str, Any] | None) -> None:
         """The finding closes with no word, as that is no recovery."""
         earlier, scalar = _read(stored or {}), self.memory.scalar

@@ -67,7 +67,7 @@ class Feeds:
         if (feed := self._open.get(iterator)) and (session := self._watch.session):
             if feed.is_training:
                 session.begin_fetch()
-            elif feed.unused < READ_AHEAD:
+            elif feed.unused < READ_AHEAD or feed.drawn == feed.length == READ_AHEAD:
                 session.stay_paused()
             else:
                 session.evaluate()
@@ -120,9 +120,9 @@ class Feeds:
         could_be_main = is_latest and feed.has_gradients and feed in self._open.values()
         return feed.unused <= READ_AHEAD or (could_be_main and self._is_main_over(feed))
 
-    def _claim(self, feed: Feed) -> tuple[bool, int]:
-        """Of several that begin together, the last epoch's loader leads, or else the longest."""
-        return bool(self._main and self._main.loader_id == feed.loader_id), feed.length or 0
+    def _claim(self, feed: Feed) -> bool:
+        """The last epoch's loader leads, or else the latest: an earlier one may be a mere peek."""
+        return bool(self._main and self._main.loader_id == feed.loader_id)
 
     def _is_main_over(self, new: Feed) -> bool:
         main = self._main

@@ -3,6 +3,7 @@
 import importlib
 import signal
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -33,6 +34,9 @@ def _train(watch: Watch, plain: Method, trainer: Any, *args: Any, **kwargs: Any)
 
 def _fit(watch: Watch, plain: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     call = partial(plain, trainer, *args, **kwargs)
+    if any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks):
+        watch.stand_down()  # a Tuner's trial, whose steps are undone
+        return call()
     if not (monitor := _make_callback(watch, "lightning", trainer.callbacks)):
         return call()
     # Where Lightning would have put it: before those that save.
@@ -66,11 +70,23 @@ def _run(watch: Watch, monitor: Any, trainer: Any, call: "partial[Any]", resume_
 
     given = inspect.signature(call.func).bind(*call.args, **call.keywords)
     if watch.options.resume and not given.arguments.get(resume_by):
-        given.arguments[resume_by] = monitor.latest(trainer)
+        given.arguments[resume_by] = latest = monitor.latest(trainer)
+        if latest and _folder(latest) in watch.checkpoint_folders:
+            raise SystemExit(
+                f"--resume: the script trains a second time in {_folder(latest)}, and would load "
+                "the first model's checkpoint. Give each training a folder of its own"
+            )
     with watch.making_recorders():
         result = call.func(*given.args, **given.kwargs)
         code, received = monitor.recorder.exit_code, monitor.recorder._run.signals.received
+        last = monitor.recorder.status().last_checkpoint
+    paths = given.arguments.get(resume_by), last and last.path
+    watch.checkpoint_folders |= {_folder(path) for path in paths if isinstance(path, str)}
     # The script would take an unfinished model for the final one, unless it handles the signal.
     if code and not (received and callable(signal.getsignal(received))):
         raise SystemExit(code)
     return result
+
+
+def _folder(checkpoint: str) -> Path:
+    return Path(checkpoint).resolve().parent

@@ -1,6 +1,7 @@
 """The hooks on torch, through which a plain loop shows its batches, losses and steps."""
 
 import sys
+import threading
 import time
 from typing import Any
 
@@ -20,6 +21,8 @@ class Hooks:
         optimizers.register_optimizer_step_pre_hook(self._before_step)
         optimizers.register_optimizer_step_post_hook(self._after_step)
         self._wrap(optimizers.Optimizer, "__init__", self._make_optimizer)
+        self._wrap(optimizers.Optimizer, "zero_grad", self._zero)
+        self._wrap(torch.nn.Module, "zero_grad", self._zero)
         self._wrap(torch.amp.GradScaler, "step", self._scaled_step)
         self._wrap(torch.autograd, "backward", self._backward)  # which Tensor.backward calls
         self._wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._next)
@@ -34,8 +37,11 @@ class Hooks:
 
     def _make_optimizer(self, plain: Method, *args: Any, **kwargs: Any) -> None:
         plain(*args, **kwargs)
-        self._steps.has_optimizer = True
         hide_from_compiler(Watch)  # an old torch can do this only now
+
+    def _zero(self, plain: Method, *args: Any, **kwargs: Any) -> Any:
+        self._steps.are_gradients_zeroed = True
+        return plain(*args, **kwargs)
 
     def _before_step(self, optimizer: Any, args: object, kwargs: object) -> None:
         if not (self._is_compiling() or self._steps.is_in_backward):
@@ -64,7 +70,7 @@ class Hooks:
         watch.end_if_faulty()
         if steps.is_in_backward:  # as in activation checkpointing
             return plain(tensors, *args, **kwargs)
-        watch.has_seen_gradients = not steps.is_in_a_worker()
+        watch.has_seen_gradients |= threading.current_thread() is not threading.main_thread()
         watch.call(steps.note_backward, tensors, args[0] if args else kwargs.get("grad_tensors"))
         steps.is_in_backward = True
         try:

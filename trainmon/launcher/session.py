@@ -1,5 +1,6 @@
 """The run of a loop that trainmon sees only through hooks, and so can neither save nor evaluate."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ from trainmon.core.actions import Due
 from trainmon.core.events import Evaluated
 from trainmon.core.intervals import OFF, plural
 from trainmon.core.status import Phase, exit_code
+from trainmon.launcher import ranks
 from trainmon.launcher.feeds import Feed
 from trainmon.launcher.options import Options
 from trainmon.loop.dispatcher import Dispatcher
@@ -14,6 +16,7 @@ from trainmon.loop.plain import PlainLoop
 from trainmon.loop.run import Run
 from trainmon.loop.settings import Settings, read_settings
 from trainmon.recorder import Recorder
+from trainmon.runtime.distributed.peers import world_size
 
 _LINES = (
     "Put the loop inside `with trainmon.Recorder(state={'model': model, 'optimizer': optimizer}, "
@@ -48,16 +51,26 @@ class Session(PlainLoop):
         run.requests.objection = _objection
 
     @staticmethod
-    def begin(options: Options, *, is_in_hook: bool) -> "Session":
+    def begin(options: Options, step_seconds: float) -> "Session | None":
         asked = read_settings(**options.settings)
         given: dict[str, Any] = {**options.settings, **_WITHOUT_SAVES}
         if asked.on_divergence == "rollback":
             given["on_divergence"] = "warn"
+        is_alone = asked.distributed and world_size() > 1 and not ranks.all_come_to_a_step()
+        if is_alone:
+            if sys.modules["torch.distributed"].get_rank():
+                return None
+            given |= {"distributed": False, "distinct_data": False}
         recorder = _WatchingRecorder(**given, progress=bool(asked.progress))
         session, run = recorder._loop, recorder._run
-        session._recorder, run.may_hook_optimizers = recorder, not is_in_hook
+        session._recorder, run.may_hook_optimizers = recorder, False
         recorder.__enter__()
         run.peers.let_ranks_leave()
+        with run.lock:
+            run.timeline.end_startup(run.clock())
+            run.timeline.backdate(step_seconds)
+        if is_alone:
+            run.warn("watching rank 0 alone, as the ranks did not take their first step together")
         unmet = _unmet(asked) + ["resume"] * options.resume
         session._unmet_options = [n for n in unmet if n == "resume" or n in options.settings]
         if unmet and not session._unmet_options:
@@ -88,6 +101,13 @@ class Session(PlainLoop):
 
     def step(self, loss: Any, samples: int | None, learning_rate: Any) -> None:
         self._recorder.step(loss=loss, samples=samples, learning_rate=learning_rate)
+
+    def forget_losses(self) -> None:
+        self._run.read_tensors(wait=self._run.device is None)
+        with self._run.lock:
+            self._run.fold()
+            if self._run.watcher:
+                self._run.watcher.forget_level()
 
     def after_step(self, now: float) -> Due:
         run, position = self._run, self._run.position

@@ -4,8 +4,10 @@ import atexit
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainmon.launcher.options import Options
@@ -23,6 +25,7 @@ class Watch:
         self.session: Session | None = None
         self.is_on = True  # whether the hooks on torch are heard
         self.has_own_recorder = self.has_seen_gradients = False
+        self.checkpoint_folders: set[Path] = set()  # of the frameworks' calls so far
         self.before_end: Method = lambda: None
         self._is_making_recorders = self._has_made_recorders = False
         self._fault: Exception | None = None
@@ -42,12 +45,14 @@ class Watch:
             self.is_on, self._fault = False, error
             say(f"training goes on unwatched, after a fault: {error!r}")
 
-    def start(self, *, is_in_hook: bool) -> "Session":
-        from trainmon.launcher.session import Session
+    def start(self, step_began: float | None) -> "Session | None":
+        """At the first step. A rank that can't join the others gets no run, unless it is rank 0."""
+        step_seconds = 0.0 if step_began is None else time.monotonic() - step_began
+        with self.making_recorders(), _libraries_first():
+            from trainmon.launcher.session import Session
 
-        if self.session is None:
-            with self.making_recorders():
-                self.session = Session.begin(self.options, is_in_hook=is_in_hook)
+            self.session = Session.begin(self.options, step_seconds)
+        self.is_on = self.session is not None
         return self.session
 
     def end_if_faulty(self) -> None:
@@ -113,6 +118,18 @@ def say(text: str) -> None:
 
     with suppress(OSError, ValueError):
         print(f"trainmon: warning: {printable(text)}", file=sys.stderr)
+
+
+@contextmanager
+def _libraries_first() -> Iterator[None]:
+    """Or a file beside the script, such as resource.py, would run in place of a library."""
+    path, script = sys.path, getattr(sys.modules["__main__"], "__file__", None) or "."
+    own = "", os.curdir, str(Path.cwd()), str(Path(script).resolve().parent)
+    sys.path = sorted(path, key=own.__contains__)
+    try:
+        yield
+    finally:
+        sys.path = path
 
 
 def _keep_log_apart(is_apart: bool) -> None:

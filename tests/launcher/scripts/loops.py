@@ -118,7 +118,7 @@ def micro_batches_drawn_at_once():
 def a_peek_and_two_loaders():
     weight, optimizer = weight_and_optimizer()
     labelled, unlabelled = DataLoader(Rows(8), 2), DataLoader(Rows(12), 3)
-    peeks = iter(DataLoader(Rows(2))), iter(labelled)
+    peeks = iter(DataLoader(Rows(200))), iter(labelled)
     list(map(next, peeks))
     for _ in range(2):
         for _ in zip(unlabelled, labelled, strict=True):
@@ -241,6 +241,23 @@ def scaled_with_an_overflow():
         weight.grad += float("inf") if index == 1 else 0
         scaler.step(optimizer)
         scaler.update()
+
+
+@loop
+def discarded_gradients():
+    weight, optimizer = weight_and_optimizer()
+    for index in range(3):
+        backward(weight, 1000)
+        train(weight, optimizer, index)
+
+
+@loop
+def sweep():
+    os.environ["TRAINMON_ON_DIVERGENCE"] = "stop"
+    for _ in range(2):
+        weight, optimizer = weight_and_optimizer()
+        for step in range(600):
+            train(weight, optimizer, 0.1 + 10 * 0.95**step + torch.rand(()) / 100, seconds=1)
 
 
 @loop

@@ -40,6 +40,7 @@ def train(options):
 
 def as_rank(rank, options):
     dist.init_process_group("gloo", f"file://{options.spawn}", rank=rank, world_size=2)
+    exec(options.first)
     train(options)
     dist.destroy_process_group()
 
@@ -52,6 +53,7 @@ if __name__ == "__main__":
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--spawn", help="a file at which two ranks meet")
+    parser.add_argument("--first", default="", help="a statement for spawned ranks")
     parser.add_argument("--then", default="", help="a statement")
     options = parser.parse_args()
     if options.spawn:
