@@ -147,7 +147,7 @@ def test_under_torchrun():
     plain = execute(*TORCHRUN, TRAIN)
     ours = execute(*TORCHRUN, "-m", "trainmon", "run", TRAIN)
     assert ours.returncode == 0, ours.stderr
-    weights = [[line for line in d.stdout.split("\n") if "epoch" in line] for d in (plain, ours)]
+    weights = [re.findall(r"epoch .*]]", done.stdout) for done in (plain, ours)]
     assert weights[0] == weights[1] != []
     assert "trainmon: error" not in ours.stderr
     status = status_of("train")

@@ -35,7 +35,7 @@ class Story:
 
 def test_a_finding_says_which_run_where_when_and_what_to_do():
     story = Story(last_checkpoint=GOOD, unsaved_steps=100)
-    assert story.titles(Started("node1", URL, URL, None)) == []
+    assert story.titles(Started("node1", URL, URL)) == []
     [message] = story.messages(Found(STALLED))
     assert (message.level, message.title) == ("failure", "gpt stalled at step 400")
     assert message.lines == [

@@ -80,7 +80,7 @@ def stamped(*events):
 
 
 def started(url=None):
-    return Started("node1", url, url, None)
+    return Started("node1", url, url)
 
 
 def test_the_log_line_has_the_eta_with_its_interval():
@@ -308,7 +308,7 @@ from tests.runs import a_status
 from trainmon.core.events import Ended, Progress, Stamped, Started
 from trainmon.runtime.terminal.console import Console
 console = Console(a_status, progress=True, lines_beside_bar=True)
-console.write([Stamped(Started("node1", None, None, None), 0, 0.0)], a_status())
+console.write([Stamped(Started("node1", None, None), 0, 0.0)], a_status())
 {fault}
 time.sleep(0.3)
 console.write([Stamped(event, 0, 0.0) for event in (Progress(), Ended())], a_status())

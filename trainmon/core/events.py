@@ -12,7 +12,6 @@ class Started:
     host: str
     url: str | None
     public_url: str | None  # also works on other machines, where the server listens for them
-    token_path: str | None
 
 
 @dataclass(frozen=True)

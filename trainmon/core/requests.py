@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field
 
 from trainmon.core.commands import COMMANDS
-from trainmon.core.status import json_number
+from trainmon.core.status import json_numbers
 
 Stage = Literal["pending", "running", "done", "failed"]
 
@@ -157,7 +157,7 @@ class Requests:
             "state": "failed" if error else "done",
             "path": path,
             "error": error,
-            "scores": {name: json_number(value) for name, value in scores.items()} or None,
+            "scores": json_numbers(scores) or None,
             "profile": profile,
         }
         with self._lock:

@@ -225,10 +225,10 @@ def _plain(value: Any) -> Any:
 
 def json_numbers(values: Mapping[str, float]) -> dict[str, float | str]:
     """Strict JSON has no NaN or Infinity, so those become text that float() reads back."""
-    return {name: json_number(value) for name, value in values.items()}
+    return {name: _json_number(value) for name, value in values.items()}
 
 
-def json_number(value: float) -> float | str:
+def _json_number(value: float) -> float | str:
     if math.isfinite(value):
         return value
     return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from trainmon.core.device import DeviceHealth
-from trainmon.core.intervals import format_duration, plural
+from trainmon.core.intervals import format_duration, plural, roughly
 from trainmon.core.status import RankStatus
 from trainmon.diagnosis.stretch import Stretch
 from trainmon.runtime.loaders import Workers
@@ -123,7 +123,7 @@ def host_memory(case: Case) -> str | None:
     if is_growing:
         lasts = left / lost * sum(part.seconds for part in case.parts[1:])
         if lasts < min(case.seconds_left or math.inf, MEMORY_HORIZON_SECONDS):
-            when = format_duration(round(lasts))
+            when = roughly(lasts)
             return f"free host memory is down to {_size(left)} and runs out in {when}, {advice}"
     if 0 < left < case.usual.spare_bytes / 10:
         before = _size(case.usual.spare_bytes)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from trainmon.core.commands import first_problem
 from trainmon.core.intents import Intents
-from trainmon.core.intervals import format_duration
+from trainmon.core.intervals import format_duration, roughly
 from trainmon.core.status import FindingKind
 from trainmon.diagnosis import causes
 from trainmon.diagnosis.causes import Case
@@ -152,4 +152,4 @@ def _cost(case: Case, seconds_per_step: float) -> str:
     share = seconds_per_step / case.now.seconds
     if case.seconds_left is None:
         return f"which costs {round(60 * share)} minutes in each hour"
-    return f"which delays the finish by {format_duration(round(share * case.seconds_left))}"
+    return f"which delays the finish by {roughly(share * case.seconds_left)}"

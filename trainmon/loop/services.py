@@ -111,11 +111,10 @@ class Services:
         if run.settings.history:
             self._keep_history(warn_of_disk)
         self._report_elsewhere()
-        token_path = str(RunDirectory().folder(run.name) / TOKEN)
         if run.settings.serve:
-            self._serve(token_path)
+            self._serve()
         public_url = self._server.public_url if self._server else None
-        run.outputs.emit(Started(run.host, self.url, public_url, self.token and token_path))
+        run.outputs.emit(Started(run.host, self.url, public_url))
         self._tickers.enter_context(Ticker("mailbox", MAILBOX_SECONDS, publisher.serve_mailbox))
 
     def _keep_history(self, warn_of_disk: Once) -> None:
@@ -141,7 +140,7 @@ class Services:
 
             run.outputs.open(Pusher(settings.push), self._status)
 
-    def _serve(self, token_path: str) -> None:
+    def _serve(self) -> None:
         from trainmon.server.thread import Server
 
         run, host = self._run, self._run.settings.host
@@ -151,7 +150,7 @@ class Services:
             host=host,
             port=run.settings.port,
             token=self.token,
-            token_hint=f"{token_path} on {run.host}",
+            token_hint=f"{RunDirectory().folder(run.name) / TOKEN} on {run.host}",
         )
         try:
             self._server = self._stack.enter_context(server)
