@@ -43,6 +43,7 @@ def train_with_transformers(folder, *, checkpoint=None, stop=False):
         learning_rate=0.01,
         optim="adamw_torch",
         save_strategy="no",
+        report_to="none",
         disable_tqdm=True,
         use_cpu=True,
     )

@@ -8,8 +8,20 @@ import shutil
 import signal
 import subprocess
 import sys
+from importlib.metadata import version
 
+import pytest
 import torch
+from packaging.version import Version
+
+
+def is_before(package, release):
+    return Version(version(package)) < Version(release)
+
+
+def since(release):
+    """For a test of something that older versions of Lightning don't have or do."""
+    return pytest.mark.skipif(is_before("lightning", release), reason=f"new in Lightning {release}")
 
 
 def terminate():

@@ -4,13 +4,13 @@ import math
 import os
 import pickle
 import shutil
-from importlib.metadata import version
+import signal
 
 import numpy as np
 import pytest
 
 import trainmon
-from tests.integrations.support import terminate, warnings
+from tests.integrations.support import is_before, terminate, warnings
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("frameworks")]
 
@@ -37,7 +37,8 @@ def test_picks_up_the_numbers(hf, tmp_path, clock):
 
     assert (status.seconds_per_step, status.tokens) == (1, 40 * hf.LENGTH)
     logged = job.trainer.state.log_history[-2]
-    for name in ("loss", "learning_rate", "grad_norm"):
+    assert status.scalars["loss"] == pytest.approx(logged["loss"], abs=1e-4)  # 4.57 rounds it
+    for name in ("learning_rate", "grad_norm"):
         assert status.scalars[name] == pytest.approx(logged[name])
     assert warnings(status) == []
 
@@ -229,7 +230,7 @@ def test_early_stopping_saves_the_last_weights_before_the_best_are_loaded(hf, tm
     assert (status.step, status.stop_reason, warnings(status)) == (4, "completed", [])
 
 
-# transformers 5.3 notes no best checkpoint under this strategy, and does not evaluate at step 7.
+# Older Trainers note no best checkpoint under this strategy, and do not evaluate at step 7.
 ONLY_THE_BEST = {"own_evaluations": 4, "save_strategy": "best", "max_steps": 7}
 
 
@@ -239,7 +240,7 @@ ONLY_THE_BEST = {"own_evaluations": 4, "save_strategy": "best", "max_steps": 7}
         {"own_evaluations": "epoch", "own_saves": "epoch", "epochs": 2},
         {"own_evaluations": "epoch", "own_saves": "epoch", "max_steps": 14, "eval_on_start": True},
         {"own_evaluations": 4, "own_saves": 4, "max_steps": 8, "save_total_limit": 1},
-        *([] if version("transformers").startswith("5.3.") else [ONLY_THE_BEST]),
+        *([] if is_before("transformers", "5.4") else [ONLY_THE_BEST]),
     ],
     ids=str,
 )
@@ -319,6 +320,16 @@ def test_an_understated_length_warns(hf, tmp_path):
     assert "declares 5 batches but has more" in warning
 
 
+def test_a_resumed_epoch_is_cut_at_the_declared_length_too(hf, tmp_path):
+    args = {"data": hf.SizedStream(9, declares=5), "num_train_epochs": 2}
+    whole = hf.Job(tmp_path / "whole", {}, **args)
+    whole.train()
+    hf.Job(tmp_path / "cut", {"total_steps": 2}, **args).train()
+    resumed = hf.Job(tmp_path / "cut", {}, **args)
+    resumed.carry_on()
+    assert (resumed.trained, resumed.weights()) == (whole.trained[2:], whole.weights())
+
+
 def test_a_stream_that_starts_afresh_resumes(hf, tmp_path):
     args = {"data": hf.Stream(hf.examples(4)), "max_steps": 12}
     hf.Job(tmp_path, {"total_steps": 6}, **args).train()
@@ -338,6 +349,41 @@ def test_an_empty_eval_dataset_and_saving_only_the_model_are_named(hf, tmp_path)
 def test_no_data_at_all(hf, tmp_path):
     with pytest.raises(ValueError, match="the first pass over the data yielded nothing"):
         hf.Job(tmp_path, {}, data=hf.Stream([]), max_steps=5).train()
+
+
+@pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
+def test_an_exception_in_the_trainers_own_part_of_a_step_ends_the_run(hf, tmp_path, error):
+    def fail(*args):
+        raise error
+
+    job, handler = hf.Job(tmp_path, {}), signal.getsignal(signal.SIGTERM)
+    job.at[3] = lambda: job.trainer.optimizer.optimizer.register_step_pre_hook(fail)
+    with pytest.raises(error):
+        job.train()
+
+    status = job.recorder.status()
+    assert (status.phase, status.stop_reason, status.step) == ("ended", "error", 2)
+    named = "see its traceback" if is_before("transformers", "5.3") else error.__name__
+    assert named in status.error
+    assert signal.getsignal(signal.SIGTERM) is handler
+
+
+@pytest.mark.parametrize("method", ["training_step", "_load_best_model"])
+def test_an_exception_in_a_method_of_the_trainer_is_named(hf, tmp_path, method):
+    job = hf.job(
+        tmp_path, {}, metrics=scores(1), own_evaluations=2, own_saves=2, max_steps=2, **BEST
+    )
+    setattr(job.trainer, method, lambda *args: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        job.train()
+    assert "ZeroDivisionError" in job.recorder.status().error
+
+
+def test_a_callback_that_cuts_an_epoch_short_is_no_error(hf, tmp_path):
+    job = hf.job(tmp_path, {}, epochs=2, accumulation=2)
+    job.after_update(2, lambda: setattr(job.trainer.control, "should_epoch_stop", True))
+    status = job.train()
+    assert (status.stop_reason, status.step, job.checkpoints()) == ("completed", 7, [7])
 
 
 def test_the_callback_pickles_during_a_run(hf, tmp_path):

@@ -78,6 +78,7 @@ class Job(ScriptedJob):
             "learning_rate": 0.01,
             "save_strategy": "no",
             "logging_strategy": "no",
+            "report_to": "none",  # transformers 4 reports to whatever is installed
             "disable_tqdm": True,
             "use_cpu": True,
         }
@@ -157,6 +158,10 @@ def job(
             args |= {f"{action}_strategy": "steps", f"{action}_steps": every}
     args |= {"gradient_accumulation_steps": accumulation, "dataloader_num_workers": workers}
     return Job(folder, settings, num_train_epochs=epochs, **{"save_total_limit": keep, **args})
+
+
+def pose_as(monkeypatch, version):
+    monkeypatch.setattr("trainmon.integrations.transformers.transformers.__version__", version)
 
 
 def resumable_job(folder, settings, **args):

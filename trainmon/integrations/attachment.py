@@ -1,7 +1,7 @@
 """What both callbacks need: a recorder for each call of train() or fit(), and more hooks."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -101,8 +101,11 @@ class Attachment(Generic[D]):
         if self.recorder.status().phase == "ended":
             self._recorder = None
         self._undo.enter_context(self.recorder)
-        with self.detaching_on_error():
+        try:
             self.driver = make_driver()
+        except BaseException as error:
+            self.detach(error)
+            raise
 
     def detach(self, error: BaseException | None = None) -> None:
         """Undoes every change to the framework, and ends the run."""
@@ -110,14 +113,6 @@ class Attachment(Generic[D]):
             self._undo.__exit__(type(error) if error else None, error, None)
         finally:
             self.driver = None
-
-    @contextmanager
-    def detaching_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self.detach(error)
-            raise
 
     def on_detach(self, undo: Callable[[], object]) -> None:
         self._undo.callback(undo)
@@ -139,11 +134,15 @@ class Attachment(Generic[D]):
     def need(self, owner: object, name: str) -> Any:
         """A part of the framework that is no public interface."""
         if not hasattr(owner, name):
-            raise RuntimeError(
-                f"TrainmonCallback needs {type(owner).__name__}.{name}, which {self._framework} "
-                "does not have. Upgrade trainmon, or use a version that docs/frameworks.md lists"
-            )
+            raise self.lack_of(f"{type(owner).__name__}.{name}")
         return getattr(owner, name)
+
+    def lack_of(self, part: str) -> RuntimeError:
+        """A version that is too old never gets here, so this one is newer than trainmon."""
+        return RuntimeError(
+            f"TrainmonCallback needs {part}, which {self._framework} "
+            "does not have. Upgrade trainmon, or use a version that docs/frameworks.md lists"
+        )
 
     def _save(self, step: int) -> None:
         assert self.driver

@@ -1,7 +1,8 @@
 """The callback for the transformers Trainer.
 
 A callback is told neither of an exception nor that a save or an evaluation begins, and is not given
-the Trainer. So this one finds it on the call stack, and has a driver wrap some of its methods.
+the Trainer. So this one finds it on the call stack, and has a driver wrap some of its methods. They
+are those that all supported versions share, however each divides its training loop.
 """
 
 import inspect
@@ -16,8 +17,10 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import has_length
 
 from trainmon.core.intervals import Every, parse_duration
+from trainmon.integrations import versions
 from trainmon.integrations.attachment import Attachment, Method
 from trainmon.integrations.transformers_checkpoints import CheckpointWriter
+from trainmon.integrations.transformers_errors import ErrorWatch
 from trainmon.integrations.transformers_folder import STATE_KEY, latest
 from trainmon.loop.evaluator import CutShort
 from trainmon.recorder import Recorder
@@ -54,6 +57,7 @@ class TrainmonCallback(TrainerCallback):
         _add_minutes(settings, "save_every", save_every_minutes)
         _add_minutes(settings, "eval_every", eval_every_minutes)
         _add_minutes(settings, "log_every", log_every_minutes)
+        versions.require("transformers", transformers.__version__)
         framework = f"transformers {transformers.__version__}"
         self._attachment = Attachment[_Driver](framework, _RESUME, {"name": name, **settings})
 
@@ -90,7 +94,13 @@ class _Driver:
         self._trainer = trainer = loop["self"]
         self._checkpoint: str | None = loop.get("resume_from_checkpoint")
         self._tokens_seen: int = trainer.state.num_input_tokens_seen
+        for name in {"epochs_trained", "steps_trained_in_current_epoch"} - loop.keys():
+            raise attachment.lack_of(f"the variable {name} in the Trainer's loop")
+        self._epochs = range(loop["epochs_trained"], trainer.state.num_train_epochs)  # yet to begin
+        self._done: int = loop["steps_trained_in_current_epoch"]  # batches of the first of those
+        self._length: int | None = loop.get("steps_in_epoch")  # if the Trainer asks only once
         self._declared: int | None = None  # batches in this epoch
+        self._has_finished = False
         self._fetched = 0
         self._loss: Any = None  # of the step under way
         self._samples: int | None = None
@@ -105,6 +115,7 @@ class _Driver:
         self._add_hooks()
         self._describe(trainer.args, trainer.state)
         self._writer = CheckpointWriter(attachment, trainer, loop.get("trial"), self._checkpoint)
+        ErrorWatch(attachment, trainer)
 
     def save(self) -> None:
         self._do(log=self._session.log_is_due, save=True)
@@ -126,18 +137,18 @@ class _Driver:
 
     def _add_hooks(self) -> None:
         trainer, wrap = self._trainer, self._attachment.wrap
+        # The handler's hooks return once every callback has been called, in whatever order.
+        wrap(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
         wrap(trainer, "get_batch_samples", self._fetch)
         wrap(trainer, "training_step", self._keep_loss)
-        wrap(trainer, "_run_epoch", self._run_epoch)
         wrap(trainer, "_maybe_log_save_evaluate", self._between_steps)
         wrap(trainer, "_evaluate", self._time_evaluation)
         wrap(trainer, "_determine_best_metric", self._rank)
         wrap(trainer, "_save_checkpoint", self._time_save)
-        wrap(trainer, "_finalize_training", self._finalize)
-        # With these, an exception ends the run in whichever part of train() it is raised.
-        wrap(trainer.callback_handler, "on_epoch_begin", self._guard)
-        for callback in trainer.callback_handler.callbacks:
-            wrap(callback, "on_train_begin", self._guard)
+        wrap(trainer.callback_handler, "on_train_end", self._end_training)
+        if not self._epochs:  # it resumes after its last, and winds up with one of these two
+            wrap(trainer, "store_flos", self._finish_first)
+            wrap(trainer, "_load_best_model", self._finish_first)
 
     def _describe(self, args: Any, state: Any) -> None:
         session, data = self._session, self._trainer.eval_dataset
@@ -154,24 +165,23 @@ class _Driver:
         stored = state.stateful_callbacks.get(STATE_KEY)
         session.resume_at(state.global_step, int(state.epoch or 0), stored)
 
-    def _guard(self, plain: Method, *args: Any, **kwargs: Any) -> Any:
-        with self._attachment.detaching_on_error():
-            return plain(*args, **kwargs)
-
-    def _run_epoch(self, plain: Method, **given: Any) -> None:
-        session, epoch = self._session, given["epoch"]
-        done = given["steps_trained_in_current_epoch"] if epoch == given["epochs_trained"] else 0
-        loader = given["train_dataloader"]
-        self._declared = given["steps_in_epoch"] if has_length(loader) else None
-        self._fetched = done
-        accumulation = self._trainer.args.gradient_accumulation_steps
-        with self._attachment.detaching_on_error():
-            session.begin_pass(
-                loader, self._declared, epoch=epoch, batches=done, accumulation=accumulation
-            )
-            self._catch_up()
-            session.skip_done_batches()
-            plain(**given)
+    def _begin_epoch(self, plain: Method, *args: Any, **kwargs: Any) -> Any:
+        trainer, session = self._trainer, self._session
+        trainer.control = plain(*args, **kwargs)
+        epoch, self._epochs = self._epochs.start, self._epochs[1:]
+        self._fetched, self._done = self._done, 0
+        loader = trainer.callback_handler.train_dataloader
+        self._declared = (self._length or len(loader)) if has_length(loader) else None
+        accumulation = trainer.args.gradient_accumulation_steps
+        session.begin_pass(
+            loader, self._declared, epoch=epoch, batches=self._fetched, accumulation=accumulation
+        )
+        self._catch_up()
+        session.skip_done_batches()
+        if self._fetched and hasattr(transformers.trainer, "skip_first_batches"):
+            skip = partial(_skip_in_epoch, loader, epoch)
+            self._attachment.wrap(transformers.trainer, "skip_first_batches", skip)
+        return trainer.control
 
     def _catch_up(self) -> None:
         """An evaluation that a stop displaced draws the random numbers that it would have drawn."""
@@ -191,14 +201,18 @@ class _Driver:
 
         self._attachment.wrap(self._trainer, "_load_rng_state", load_again)
 
-    def _fetch(self, plain: Method, *args: Any, **kwargs: Any) -> Any:
+    def _fetch(self, plain: Method, iterator: Any, wanted: int, *args: Any, **kwargs: Any) -> Any:
         session = self._session
         if session.is_over:  # resumed at its last step, where the Trainer would take one more
             self._trainer.control.should_training_stop = True
             return [], None
+        if self._declared:  # before 5.3, a resumed epoch asks for the skipped batches on top
+            wanted = min(wanted, self._declared - self._fetched)
+        if not wanted:
+            return [], None
         session.begin_fetch()
         try:
-            batches, items = plain(*args, **kwargs)
+            batches, items = plain(iterator, wanted, *args, **kwargs)
         except (ValueError, TypeError) as error:
             if not str(error).startswith(_EMPTY_STREAM):
                 raise
@@ -230,10 +244,12 @@ class _Driver:
         log, evaluate, save = control.should_log, control.should_evaluate, control.should_save
         control.should_log = control.should_evaluate = control.should_save = False
         if session.is_over:  # the Trainer ends the epoch that a stop has cut short
+            self._finish()
             return
         self._save_is_owed |= save
         self._do(log=log)
-        if trainer.state.global_step > session.step:
+        is_step = trainer.state.global_step > session.step
+        if is_step:
             self._count_step(kwargs.get("learning_rate"))
             self._rank_held_score()
             self._end_step(evaluate=evaluate)
@@ -245,6 +261,8 @@ class _Driver:
         self._do(log=session.log_is_due)
         self._do(save=self._may_save())
         trainer.control.should_training_stop |= session.is_over
+        if not is_step and (trainer.control.should_training_stop or not self._epochs):
+            self._finish()
 
     def _end_step(self, *, evaluate: bool) -> None:
         args, state, session = self._trainer.args, self._trainer.state, self._session
@@ -265,7 +283,7 @@ class _Driver:
 
     def _count_step(self, learning_rate: float | None) -> None:
         state, tokens = self._trainer.state, None
-        if self._trainer.args.include_num_input_tokens_seen != "no":
+        if self._trainer.args.include_num_input_tokens_seen not in ("no", False):
             # The Trainer has added up all ranks.
             tokens = state.num_input_tokens_seen - self._tokens_seen
             tokens = tokens if state.is_world_process_zero else 0
@@ -297,7 +315,7 @@ class _Driver:
         if self._session.is_evaluating:
             return evaluate()
         # This is eval_on_start. It picks no best model, so it can't stand in for one that is owed.
-        return None if self._session.owes_evaluation else self._guard(evaluate)
+        return None if self._session.owes_evaluation else evaluate()
 
     def _may_save(self) -> bool:
         return self._save_is_owed and self._safeguard.allows_save()
@@ -319,19 +337,36 @@ class _Driver:
         self._writer.time_save(plain, *args, **kwargs)
         self._save_is_owed = False
 
-    def _finalize(self, plain: Method, *args: Any, **kwargs: Any) -> Any:
-        with self._attachment.detaching_on_error():
-            if not self._session.is_over:  # it resumed after its last epoch
-                self._catch_up()
-                self._session.complete()
-            self._writer.finish()
-            needs_more = self._session.is_unfinished or self._safeguard.spared
-            if needs_more and self._trainer.args.save_total_limit == 1:
-                # At 1, the Trainer would now delete all but the best checkpoint.
-                self._attachment.replace(self._trainer.args, "save_total_limit", 2)
-            output = plain(*args, **kwargs)
+    def _finish(self) -> None:
+        """After the last epoch, and before the Trainer loads its best model and cleans up."""
+        if self._has_finished:
+            return
+        self._has_finished = True
+        if not self._session.is_over:
+            self._catch_up()
+            self._session.complete()
+        self._writer.finish()
+        needs_more = self._session.is_unfinished or self._safeguard.spared
+        if needs_more and self._trainer.args.save_total_limit == 1:
+            # At 1, the Trainer would now delete all but the best checkpoint.
+            self._attachment.replace(self._trainer.args, "save_total_limit", 2)
+
+    def _finish_first(self, plain: Method, *args: Any, **kwargs: Any) -> Any:
+        self._finish()
+        return plain(*args, **kwargs)
+
+    def _end_training(self, plain: Method, *args: Any, **kwargs: Any) -> Any:
+        control = self._finish_first(plain, *args, **kwargs)
         self._attachment.detach()
-        return output
+        return control
+
+
+def _skip_in_epoch(own: object, epoch: int, plain: Method, /, *args: Any, **kwargs: Any) -> Any:
+    """transformers 4.57 leaves the shortened loader at epoch 0, and so in that epoch's order."""
+    rest = plain(*args, **kwargs)
+    if args and args[0] is own and hasattr(rest, "set_epoch"):
+        rest.set_epoch(epoch)
+    return rest
 
 
 def _training_loop_of(state: object) -> dict[str, Any]:

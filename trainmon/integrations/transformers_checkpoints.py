@@ -28,7 +28,10 @@ class CheckpointWriter:
         self._safeguard.begin(trainer.model)
         attachment.wrap(trainer, "_get_output_dir", self._redirect)
         attachment.wrap(trainer.callback_handler, "on_save", self._announce)
-        attachment.wrap(transformers.trainer, "rotate_checkpoints", self._rotate_elsewhere)
+        if hasattr(transformers.trainer, "rotate_checkpoints"):
+            attachment.wrap(transformers.trainer, "rotate_checkpoints", self._rotate_elsewhere)
+        else:  # as in 4.57 and 5.0
+            attachment.wrap(trainer, "_rotate_checkpoints", self._rotate_elsewhere)
         steps = []
         if trainer.args.should_save:
             self._folder.mend()
