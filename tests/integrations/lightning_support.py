@@ -258,6 +258,11 @@ def job(
     return Job(folder, settings, accumulate_grad_batches=accumulation, **args)
 
 
+def pose_as(monkeypatch, version):
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        monkeypatch.setattr(f"{package}.__version__", version)
+
+
 def resumable_job(folder, settings, **args):
     """Five batches an epoch, in steps of two. Lightning leaves it to the loader to resume."""
     args = {"callbacks": [ModelCheckpoint(save_last=True)], "evaluation": 3, **args}

@@ -19,7 +19,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from tests.integrations import lightning_support as pl
 from tests.integrations import trainer_support as hf
-from tests.integrations.support import curve, terminate, terminate_with_workers, warnings
+from tests.integrations.support import curve, is_before, terminate, terminate_with_workers, warnings
 from tests.support import FakeClock
 
 RANK = int(os.environ["RANK"])
@@ -184,7 +184,7 @@ def play(scenario, make_job, folder):
 def main(folder):
     gc.freeze()
     dist.init_process_group("gloo")
-    # On several CPU ranks, transformers 5.3 loads the optimizer to a device that torch refuses.
+    # On several CPU ranks, an older Trainer loads the optimizer to a device that torch refuses.
     torch.serialization.register_package(
         11, lambda storage: None, lambda storage, device: storage if device == "cpu:0" else None
     )
@@ -203,7 +203,9 @@ def main(folder):
         lone_overflow_on_rank_1,
         blow_up_across_a_resume,
     ]
-    of_lightning = [own_validation_timer, uneven_streams_that_overstate_their_length]
+    of_lightning = [uneven_streams_that_overstate_their_length]
+    if not is_before("lightning", "2.6"):
+        of_lightning.append(own_validation_timer)
     results = {
         name: {s.__name__: play(s, make_job, folder / name) for s in scenarios}
         for name, make_job, scenarios in (

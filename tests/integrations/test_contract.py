@@ -609,6 +609,23 @@ def test_a_version_without_a_private_hook_is_named(
 ):
     job = framework.job(tmp_path, {})
     monkeypatch.delattr(method)
-    with pytest.raises(RuntimeError, match=message):
+    with pytest.raises(RuntimeError, match=f"{message}.*Upgrade trainmon"):
         job.train()
     assert job.recorder.status().phase == "ended"
+
+
+@cases(
+    ["package", "found", "needed"],
+    ("hf", "transformers", "4.56.2", "4.57"),
+    ("hf", "transformers", "4.9.0.dev0", "4.57"),
+    ("pl", "lightning", "2.4.0", "2.5"),
+)
+def test_a_version_that_is_too_old_is_told_which_it_needs(
+    framework, monkeypatch, package, found, needed
+):
+    framework.pose_as(monkeypatch, found)
+    with pytest.raises(RuntimeError) as raised:
+        framework.TrainmonCallback()
+    assert f"needs {package} {needed} or newer, but found {found}" in str(raised.value)
+    assert "Upgrade trainmon" not in str(raised.value)
+    assert f'"{package}>={needed}' in (ROOT / "pyproject.toml").read_text()

@@ -2,14 +2,13 @@
 
 import math
 import shutil
-from importlib.metadata import version
 from pathlib import Path
 
 import fsspec
 import pytest
 import torch
 
-from tests.integrations.support import curve, terminate
+from tests.integrations.support import curve, is_before, since, terminate
 from trainmon.integrations.lightning_folder import duplicate
 
 pytestmark = [
@@ -242,8 +241,8 @@ def test_the_trainers_best_model_is_one_that_was_saved(hf, tmp_path, strategy, l
     job.at[best + 1] = lambda: job.statuses.update(weights=job.weights())
     job.train()
     assert job.checkpoint(best).exists()
-    # transformers 5.3 notes no best checkpoint under this strategy, also without trainmon.
-    if strategy != "best" or not version("transformers").startswith("5.3."):
+    # Older Trainers note no best checkpoint under this strategy, also without trainmon.
+    if strategy != "best" or not is_before("transformers", "5.4"):
         assert job.trainer.state.best_model_checkpoint == str(job.checkpoint(best))
         assert job.weights() == job.statuses["weights"]
 
@@ -302,6 +301,7 @@ def test_the_scripts_own_saves_happen_and_are_no_place_to_resume(pl, tmp_path):
     assert job.latest() is None
 
 
+@since("2.5.3")
 def test_a_save_on_an_exception_does_not_cost_the_good_last_file(pl, tmp_path):
     options = {"save_top_k": 0, "save_last": True, "save_on_exception": True}
     saver = pl.ModelCheckpoint(every_n_train_steps=2, **options)

@@ -2,6 +2,7 @@
 
 import csv
 import pickle
+import re
 import shutil
 import statistics
 import threading
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.integrations.support import is_killed, kill, terminate, warnings
+from tests.integrations.support import is_before, is_killed, kill, since, terminate, warnings
 from tests.support import eventually
 
 pytestmark = [
@@ -42,6 +43,15 @@ def test_works_with_pytorch_lightning(pl, tmp_path):
     job = pl.Job(tmp_path, {"eval_every": "3 steps"}, evaluation=1, package=pytorch_lightning)
     job.at[4] = terminate
     assert (job.train().stop_reason, job.evaluations, job.checkpoints()) == ("signal", [3], [4])
+
+
+def test_an_old_pytorch_lightning_matters_only_to_a_script_that_uses_it(pl, tmp_path, monkeypatch):
+    import pytorch_lightning
+
+    monkeypatch.setattr(pytorch_lightning, "__version__", "1.9.5")
+    assert pl.Job(tmp_path, {}, max_steps=1).train().stop_reason == "completed"
+    with pytest.raises(RuntimeError, match=r"pytorch-lightning 2\.5 or newer, but found 1\.9\.5"):
+        pl.Job(tmp_path, {}, package=pytorch_lightning).train()
 
 
 def test_keep_counts_only_trainmons_checkpoints(pl, tmp_path, clock):
@@ -313,13 +323,29 @@ def test_a_loader_that_was_started_for_the_schedule_gets_its_state(pl, tmp_path)
     assert first.losses + second.losses == whole.losses
 
 
+@pytest.mark.parametrize("step", [3, 5, 7, 10])
+def test_a_loader_that_shuffles_resumes_in_the_same_order(pl, tmp_path, step):
+    def job(folder):
+        job = pl.job(tmp_path / folder, {}, epochs=3, module=pl.Sensitive)
+        shuffled = {"shuffle": True, "generator": torch.Generator().manual_seed(0)}
+        job.loader = pl.StatefulDataLoader(pl.rows(5), 2, **shuffled)
+        return job
+
+    whole, first, second = job("whole"), job("upset"), job("upset")
+    whole.train()
+    first.at[step] = terminate
+    first.train()
+    second.carry_on()
+    assert first.losses + second.losses == whole.losses
+
+
 @pytest.mark.parametrize("upset", ["step", "cut", "failure"])
-@pytest.mark.parametrize("owner", ["callback", "module"])
+@pytest.mark.parametrize("owner", [pytest.param("callback", marks=since("2.6")), "module"])
 def test_a_moving_average_never_takes_the_place_of_the_weights(pl, tmp_path, owner, upset):
-    from lightning.pytorch.callbacks import WeightAveraging
+    from lightning.pytorch import callbacks
 
     def job(folder):
-        own = [WeightAveraging()] if owner == "callback" else []
+        own = [callbacks.WeightAveraging()] if owner == "callback" else []
         args = {"callbacks": [*own, pl.ModelCheckpoint(save_last=True)], "epochs": 2}
         module = pl.Scripted if own else pl.Averaging
         parts = {"module": module, "loader": pl.StatefulDataLoader, "evaluation": 3}
@@ -394,6 +420,12 @@ def test_a_background_save_counts_once_it_is_complete(pl, tmp_path):
     assert (status.last_checkpoint.step, job.checkpoints()) == (10, [2, 10])
 
 
+def test_a_background_writer_that_copies_no_tensors_gets_a_warning(pl, tmp_path):
+    status = pl.Job(tmp_path, {}, plugins=[pl.AsyncCheckpointIO()], max_steps=1).train()
+    expected = [True] if is_before("lightning", "2.5.4") else []
+    assert ["may mix steps" in text for text in warnings(status)] == expected
+
+
 def test_lightnings_last_file_stays_until_the_next_is_written_in_the_background(pl, tmp_path):
     may_write, seen = threading.Event(), []
 
@@ -436,6 +468,7 @@ def test_a_data_module_that_collates_in_a_spawned_worker(pl, tmp_path):
     assert (status.step, status.stop_reason) == (2, "completed")
 
 
+@since("2.6")
 def test_lightnings_validation_timer_becomes_trainmons(pl, tmp_path, clock):
     job = pl.Job(tmp_path, {"clock": clock}, evaluation=1, val_check_interval={"seconds": 4})
     assert job.train().schedule["eval_every"] == "4s"
@@ -449,6 +482,7 @@ def test_early_stopping_completes_the_run(pl, tmp_path):
     assert (status.stop_reason, job.checkpoints(), warnings(status)) == ("completed", [6], [])
 
 
+@since("2.5.2")
 def test_a_save_that_lightning_drops_in_silence_is_a_failure(pl, tmp_path, monkeypatch):
     def refuse(*args, **kwargs):
         raise PermissionError("read-only")
@@ -523,12 +557,22 @@ def test_idle_outside_a_fit_and_fit_for_spawning(pl, tmp_path):
     assert pickle.loads(pickle.dumps(job.callback)).recorder.status().step == 0
 
 
+# Before 2.5.3, Lightning's search uses up batches of the epoch that follows it.
+SEARCH_TAKES = is_before("lightning", "2.5.3")
+
+
+def short_passes(status):
+    """The lengths that the warnings name. Any other warning raises."""
+    return [int(re.search(r"but yielded (\d+)", text)[1]) for text in warnings(status)]
+
+
 def test_a_search_for_the_learning_rate_is_no_part_of_the_run(pl, tmp_path):
     from lightning.pytorch.callbacks import LearningRateFinder
 
     finder = LearningRateFinder(num_training_steps=5, update_attr=False)
     status = pl.Job(tmp_path, {}, callbacks=[finder]).train()
-    assert (status.counters.steps, status.stop_reason, warnings(status)) == (10, "completed", [])
+    assert (status.counters.steps, status.stop_reason) == (5 if SEARCH_TAKES else 10, "completed")
+    assert short_passes(status) == ([5] if SEARCH_TAKES else [])
 
 
 def test_nor_is_a_search_before_each_epoch(pl, tmp_path):
@@ -546,7 +590,8 @@ def test_nor_is_a_search_before_each_epoch(pl, tmp_path):
     bare.train()
     status = watched.train()
     assert (watched.weights(), status.step) == (bare.weights(), bare.global_step)
-    assert (sum(status.counters.checkpoints.values()), warnings(status)) == (1, [])
+    assert sum(status.counters.checkpoints.values()) == 1
+    assert bool(short_passes(status)) == SEARCH_TAKES
 
 
 def test_keep_is_checked(pl):

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import pytest
 
+from tests.integrations.support import since
 from tests.support import ROOT, eventually, free_port
 
 pytestmark = [
@@ -137,6 +138,7 @@ def test_a_save_that_fails_on_one_rank_fails_on_both_and_training_goes_on(ranks,
         assert (result["own"]["failures"], result["checkpoints"]) == (1, [4])
 
 
+@since("2.6")
 def test_lightnings_validation_timer_does_not_deadlock_skewed_ranks(ranks):
     result = agreed(ranks, "lightning", "own_validation_timer")
     assert result["evaluations"]

@@ -3,8 +3,10 @@
 import importlib
 import importlib.util
 from functools import partial
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from trainmon.integrations import versions
 from trainmon.integrations.attachment import Attachment
 from trainmon.integrations.lightning_driver import FitDriver
 from trainmon.integrations.lightning_latest import Choice, choose
@@ -39,7 +41,10 @@ class TrainmonCallback(Callback):
             raise ValueError(f"keep must be at least 1, or None to keep all, not {keep!r:.80}")
         self._keep = keep
         self._state_after_fit: dict[str, Any] = {}  # for a checkpoint that the script writes then
-        framework = f"Lightning {_PACKAGES[0].__version__}"
+        # One of the two may be old and unused. Only `setup` can tell which the script uses.
+        package, version = min(map(_release, _PACKAGES), key=lambda r: versions.is_too_old(*r))
+        versions.require(package, version)
+        framework = f"Lightning {version}"
         self._attachment = Attachment[FitDriver](framework, _RESUME, {"name": name, **settings})
         self._choice: Choice | None = None  # of `latest`, for the fit that follows it
 
@@ -59,6 +64,9 @@ class TrainmonCallback(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Loader workers may start as early as configure_optimizers, and must come after this."""
         if stage == "fit" and not trainer.fast_dev_run:
+            for package in _PACKAGES:
+                if isinstance(trainer, package.Trainer):
+                    versions.require(*_release(package))
             attachment, choice, self._choice = self._attachment, self._choice, None
             attachment.attach(partial(FitDriver, attachment, trainer, self, self._keep, choice))
 
@@ -99,3 +107,8 @@ class TrainmonCallback(Callback):
         if driver := self._attachment.driver:
             self._state_after_fit = driver.abandon()
         self._attachment.detach(exception)
+
+
+def _release(package: ModuleType) -> tuple[str, str]:
+    """The name that pip knows it by, and its version."""
+    return package.__name__.partition(".")[0].replace("_", "-"), package.__version__

@@ -3,6 +3,7 @@
 import itertools
 import posixpath
 import re
+import sys
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -14,6 +15,7 @@ from typing import Any
 import fsspec  # type: ignore[import-untyped]
 
 from trainmon.core.intervals import Every
+from trainmon.integrations import versions
 from trainmon.integrations.attachment import Attachment, Method
 from trainmon.integrations.lightning_folder import folder_of, remove_drafts, scan, write_whole
 from trainmon.integrations.lightning_good import GOOD, GoodFile
@@ -56,6 +58,11 @@ class CheckpointWriter:
         is_plain = type(self._file_writer).save_checkpoint.__qualname__ == _PLAIN_WRITER
         if is_plain:
             attachment.wrap(self._file_writer, "save_checkpoint", write_whole)
+        if _writes_live_tensors(self._io):
+            attachment.session.warn(
+                "before Lightning 2.5.4, AsyncCheckpointIO writes the tensors while training "
+                "changes them, so a checkpoint may mix steps. Upgrade Lightning, or leave it out"
+            )
         self._safeguard.begin(trainer.lightning_module)
         self._good.begin(own, [posixpath.join(folder, name) for name in rescued], may_link=is_plain)
 
@@ -205,6 +212,13 @@ def _named(found: list[Found], folder: str, prefix: str) -> list[str]:
     """The names that trainmon has given to files in its own folder."""
     here = (each for each in found if each.path == posixpath.join(folder, each.name))
     return [e.name for e in here if re.fullmatch(rf"{prefix}-step={e.step}(-v\d+)?\.ckpt", e.name)]
+
+
+def _writes_live_tensors(io: object) -> bool:
+    """Copying them here could run a job out of memory that fits without trainmon."""
+    package, _, module = type(io).__module__.partition(".")
+    is_lightnings = module.endswith("plugins.io.async_plugin")
+    return is_lightnings and versions.is_before(sys.modules[package].__version__, "2.5.4")
 
 
 def _exists(path: str) -> bool:
