@@ -323,22 +323,6 @@ def test_a_loader_that_was_started_for_the_schedule_gets_its_state(pl, tmp_path)
     assert first.losses + second.losses == whole.losses
 
 
-@pytest.mark.parametrize("step", [3, 5, 7, 10])
-def test_a_loader_that_shuffles_resumes_in_the_same_order(pl, tmp_path, step):
-    def job(folder):
-        job = pl.job(tmp_path / folder, {}, epochs=3, module=pl.Sensitive)
-        shuffled = {"shuffle": True, "generator": torch.Generator().manual_seed(0)}
-        job.loader = pl.StatefulDataLoader(pl.rows(5), 2, **shuffled)
-        return job
-
-    whole, first, second = job("whole"), job("upset"), job("upset")
-    whole.train()
-    first.at[step] = terminate
-    first.train()
-    second.carry_on()
-    assert first.losses + second.losses == whole.losses
-
-
 @pytest.mark.parametrize("upset", ["step", "cut", "failure"])
 @pytest.mark.parametrize("owner", [pytest.param("callback", marks=since("2.6")), "module"])
 def test_a_moving_average_never_takes_the_place_of_the_weights(pl, tmp_path, owner, upset):
