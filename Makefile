@@ -46,7 +46,8 @@ FRAMEWORKS := .lowest/2.6.0
 	$(@D)/bin/pip install --quiet --no-deps --editable .
 	touch $@
 
-# It leaves out the tests of other programs, and those of the schema, whose tool needs newer packages.
+# It leaves out the tests of other programs, and those of the schema, whose tool needs newer packages,
+# as TRL does.
 test-lowest: $(PLAIN)/installed $(FRAMEWORKS)/installed
 	$(PLAIN)/bin/pytest --numprocesses $(PROCESSES) --dist loadgroup -k "not transformers" \
 		--ignore tests/deploy --ignore tests/test_slurm_scripts.py --ignore tests/integrations \
@@ -54,7 +55,7 @@ test-lowest: $(PLAIN)/installed $(FRAMEWORKS)/installed
 		--ignore tests/server/test_charts.py --ignore tests/ui/test_browser.py \
 		--ignore tests/server/test_findings_page.py
 	$(PLAIN)/bin/pytest tests/integrations/test_lightning.py
-	$(FRAMEWORKS)/bin/pytest --numprocesses 2 --dist loadgroup \
+	$(FRAMEWORKS)/bin/pytest --numprocesses 2 --dist loadgroup --ignore tests/integrations/test_trl.py \
 		tests/integrations tests/compat tests/profiling/test_frameworks.py tests/test_examples.py
 
 # Takes the newest versions that pyproject.toml allows. The first line of constraints.txt is yours.
