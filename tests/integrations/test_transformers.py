@@ -386,6 +386,17 @@ def test_a_callback_that_cuts_an_epoch_short_is_no_error(hf, tmp_path):
     assert (status.stop_reason, status.step, job.checkpoints()) == ("completed", 7, [7])
 
 
+def test_a_loop_that_does_not_show_where_it_resumes_is_named(hf, tmp_path, monkeypatch):
+    def loop(self, batch_size, args, **kwargs):
+        self.callback_handler.on_train_begin(args, self.state, self.control)
+
+    monkeypatch.setattr("transformers.trainer.Trainer._inner_training_loop", loop)
+    job = hf.Job(tmp_path, {})
+    with pytest.raises(RuntimeError, match=r"needs the variable epochs_trained.*Upgrade trainmon"):
+        job.train()
+    assert job.recorder.status().phase == "ended"
+
+
 def test_the_callback_pickles_during_a_run(hf, tmp_path):
     job, copies = hf.Job(tmp_path, {"log": lambda status: None}), []
     job.at[2] = lambda: copies.append(pickle.loads(pickle.dumps(job.callback)))

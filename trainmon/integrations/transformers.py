@@ -94,8 +94,9 @@ class _Driver:
         self._trainer = trainer = loop["self"]
         self._checkpoint: str | None = loop.get("resume_from_checkpoint")
         self._tokens_seen: int = trainer.state.num_input_tokens_seen
-        for name in {"epochs_trained", "steps_trained_in_current_epoch"} - loop.keys():
-            raise attachment.lack_of(f"the variable {name} in the Trainer's loop")
+        for name in ("epochs_trained", "steps_trained_in_current_epoch"):
+            if name not in loop:
+                raise attachment.lack_of(f"the variable {name} in the Trainer's loop")
         self._epochs = range(loop["epochs_trained"], trainer.state.num_train_epochs)  # yet to begin
         self._done: int = loop["steps_trained_in_current_epoch"]  # batches of the first of those
         self._length: int | None = loop.get("steps_in_epoch")  # if the Trainer asks only once

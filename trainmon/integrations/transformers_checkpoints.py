@@ -30,7 +30,7 @@ class CheckpointWriter:
         attachment.wrap(trainer.callback_handler, "on_save", self._announce)
         if hasattr(transformers.trainer, "rotate_checkpoints"):
             attachment.wrap(transformers.trainer, "rotate_checkpoints", self._rotate_elsewhere)
-        else:  # as in 4.57 and 5.0
+        else:  # before 5.2
             attachment.wrap(trainer, "_rotate_checkpoints", self._rotate_elsewhere)
         steps = []
         if trainer.args.should_save:
