@@ -6,7 +6,7 @@ import re
 import sys
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -58,7 +58,9 @@ class CheckpointWriter:
         is_plain = type(self._file_writer).save_checkpoint.__qualname__ == _PLAIN_WRITER
         if is_plain:
             attachment.wrap(self._file_writer, "save_checkpoint", write_whole)
-        if _writes_live_tensors(self._io):
+        if _is_old_background_writer(self._io):
+            attachment.wrap(self._io, "teardown", self._stay_usable)
+            # Copying the tensors here could run a job out of memory that fits without trainmon.
             attachment.session.warn(
                 "before Lightning 2.5.4, AsyncCheckpointIO writes the tensors while training "
                 "changes them, so a checkpoint may mix steps. Upgrade Lightning, or leave it out"
@@ -166,6 +168,13 @@ class CheckpointWriter:
         check()
         return None
 
+    def _stay_usable(self, teardown: Method) -> None:
+        """A failed last save is tried again after this, and an old writer would refuse it."""
+        try:
+            teardown()
+        finally:
+            self._io._executor = ThreadPoolExecutor(1)  # it starts no thread until it has work
+
     def _raise_background_error(self) -> None:
         if self._background_error:
             raise self._background_error
@@ -214,8 +223,7 @@ def _named(found: list[Found], folder: str, prefix: str) -> list[str]:
     return [e.name for e in here if re.fullmatch(rf"{prefix}-step={e.step}(-v\d+)?\.ckpt", e.name)]
 
 
-def _writes_live_tensors(io: object) -> bool:
-    """Copying them here could run a job out of memory that fits without trainmon."""
+def _is_old_background_writer(io: object) -> bool:
     package, _, module = type(io).__module__.partition(".")
     is_lightnings = module.endswith("plugins.io.async_plugin")
     return is_lightnings and versions.is_before(sys.modules[package].__version__, "2.5.4")
