@@ -64,10 +64,11 @@ test-lowest: $(PLAIN)/installed $(FRAMEWORKS)/installed
 		--ignore tests/deploy --ignore tests/test_slurm_scripts.py --ignore tests/integrations \
 		--ignore tests/server/test_page.py --ignore tests/server/test_schema.py \
 		--ignore tests/server/test_charts.py --ignore tests/ui/test_browser.py \
-		--ignore tests/server/test_findings_page.py
+		--ignore tests/server/test_findings_page.py --ignore tests/launcher/test_frameworks.py
 	$(PLAIN)/bin/pytest tests/integrations/test_lightning.py
 	$(FRAMEWORKS)/bin/pytest --numprocesses 2 --dist loadgroup --ignore tests/integrations/test_trl.py \
-		tests/integrations tests/compat tests/profiling/test_frameworks.py tests/test_examples.py
+		tests/integrations tests/compat tests/profiling/test_frameworks.py \
+		tests/launcher/test_frameworks.py tests/test_examples.py
 
 # Takes the newest versions that pyproject.toml allows. The first line of constraints.txt is yours.
 PINS = $(1)/bin/pip list --format freeze --exclude-editable \
