@@ -78,7 +78,7 @@ def soak(folder: Path, seconds: float, used: Counter) -> list[tuple[float, int, 
         stack.enter_context(rec)
         loads = [(route, "--pause=0.5") for route in READS]
         loads += [(route, "--post", "--pause=0.2") for route in ("/checkpoint", "/evaluate")]
-        loads += [("/profile", "--post", f"--pause={seconds / 40}")]
+        loads += [("/profile", "--post", "--reconnect", f"--pause={seconds / 40}")]
         answers = [stack.enter_context(fetching(rec.url + r, rec.token, *o)) for r, *o in loads]
         began = time.monotonic()
         for _ in rec.epochs():

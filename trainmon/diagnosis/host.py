@@ -38,7 +38,8 @@ class Host:
         if not next(self._turns):
             with suppress(OSError, psutil.Error):
                 self.spare_bytes = max(1, memory.spare_bytes())
-                self.held_bytes = _private_bytes(psutil.Process()) + sum(_children(_private_bytes))
+                own = memory.private_bytes(psutil.Process())
+                self.held_bytes = own + sum(_children(memory.private_bytes))
         if (workers := self.workers_to_watch) and (
             states := list(_children(psutil.Process.status))
         ):
@@ -55,11 +56,6 @@ def usable_cores(root: Path = Path("/")) -> int:
     with suppress(KeyError, ValueError, ZeroDivisionError):
         cores //= int(os.environ["LOCAL_WORLD_SIZE"])
     return max(1, cores)
-
-
-def _private_bytes(process: psutil.Process) -> int:
-    info = process.memory_info()
-    return info.rss - getattr(info, "shared", 0)
 
 
 def _children(read: Callable[[psutil.Process], T]) -> Iterator[T]:

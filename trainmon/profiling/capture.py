@@ -21,6 +21,7 @@ from trainmon.profiling.operators import top_operators
 from trainmon.profiling.profiler import ProfileError
 from trainmon.profiling.recording import Recording
 from trainmon.profiling.trace import compressed, trace_events
+from trainmon.runtime import memory
 from trainmon.runtime.compiler import hide_from_compiler
 from trainmon.runtime.directory.traces import write_trace
 from trainmon.runtime.futures import in_background
@@ -138,8 +139,6 @@ def _beating(items: Iterable[T], beat: Callable[[], None]) -> Iterator[T]:
 
 
 def _private_bytes() -> int:
-    """Leaves out mapped files, and the batches that a loader's workers share."""
     with suppress(OSError, psutil.Error):
-        memory = psutil.Process().memory_info()
-        return int(memory.rss - getattr(memory, "shared", 0))
+        return memory.private_bytes(psutil.Process())
     return 0
