@@ -18,11 +18,14 @@ _FRAMEWORKS = "With a Trainer or Lightning:"
 
 def run(
     context: typer.Context,
-    command: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", show_default=False)],
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="Such as train.py.")],
+    args: Annotated[list[str] | None, typer.Argument(help="They go to the script.")] = None,
     is_module: Annotated[
         bool, typer.Option("-m", help="SCRIPT is a module, as in `python -m`.")
     ] = False,
-    name: Annotated[str | None, typer.Option(help="The run's name. Default: the script's.")] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="Default: the script's.")
+    ] = None,
     total_steps: Annotated[
         str | None, typer.Option(metavar="N", help="A plain loop's steps, for the ETA.")
     ] = None,
@@ -58,9 +61,9 @@ def run(
     except ValueError as error:
         setting, _, problem = str(error).partition(":")
         context.fail(f"--{setting.replace('_', '-')}:{problem}" if setting in given else str(error))
-    if not (is_module or Path(command[0]).is_file()):
-        context.fail(_why_not_a_script(command[0]))
-    launch = ["-m", "trainmon.launcher", *["-m"] * is_module, *command]
+    if not (is_module or Path(script).is_file()):
+        context.fail(_why_not_a_script(script))
+    launch = ["-m", "trainmon.launcher", *["-m"] * is_module, script, *(args or [])]
     # A new process, so that the script finds nothing imported that it still means to configure.
     environment = Options(settings, resume).environment()
     os.execve(sys.executable, [sys.executable, *_python_flags(), *launch], environment)
