@@ -11,7 +11,6 @@ from trainmon.core.intents import Intents
 from trainmon.core.requests import Operator, Profile
 from trainmon.loop.run import Run
 from trainmon.profiling.compiled_calls import CompiledCalls
-from trainmon.runtime import memory
 from trainmon.runtime.distributed.peers import RanksLostError
 
 if TYPE_CHECKING:
@@ -137,7 +136,6 @@ class Profiler:
                 self._keep_ranks_waiting()
                 path, profile = capture.export(steps_wanted, self._keep_ranks_waiting)
                 outcome |= {"path": str(path), "profile": asdict(profile)}
-            memory.give_back()
         while self._meet()[0]:
             pass
         self._settle(self._tell_all(outcome))

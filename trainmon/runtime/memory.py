@@ -1,7 +1,5 @@
 """How much memory a process holds, and how much it may still take before the kernel kills it."""
 
-import ctypes
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -17,12 +15,6 @@ def private_bytes(process: psutil.Process) -> int:
     """Leaves out mapped files, and the batches that a loader's workers share."""
     memory = process.memory_info()
     return int(memory.rss - getattr(memory, "shared", 0))
-
-
-def give_back() -> None:
-    """glibc keeps freed memory that lies between pieces in use, until it is asked."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
 
 
 def spare_bytes(root: Path = Path("/")) -> int:
