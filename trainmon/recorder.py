@@ -145,7 +145,8 @@ class Recorder:
             if self._guard:
                 self._stack.enter_context(self._guard.on_duty())
             if self._run.peers.rank == 0:
-                self._stack.enter_context(self._diagnosis.meter.gathering_evidence(self._run))
+                with self._run.signals.interrupts_deferred():  # or its thread could be left behind
+                    self._stack.enter_context(self._diagnosis.meter.gathering_evidence(self._run))
             self._loop.open()
             self._run.begin()
             self._loop.start(weights_are_loaded=True)
