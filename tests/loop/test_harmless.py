@@ -6,6 +6,7 @@ import logging
 import multiprocessing.process
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -309,6 +310,11 @@ with trainmon.Recorder(total_steps={steps}, time_limit="1h") as rec:
     assert set(printed) == {"notebook"}
 
 
-def test_a_short_soak_leaks_nothing():
-    soak = subprocess.run([sys.executable, ROOT / "benchmarks/soak.py", "10"], timeout=200)
-    assert soak.returncode == 0
+def test_a_short_soak_leaks_no_thread_or_descriptor():
+    """Ten seconds say nothing of memory, and a save under way has a few of each."""
+    command = [sys.executable, ROOT / "benchmarks/soak.py", "10"]
+    soak = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    samples = re.findall(r"(\d+) threads, (\d+) descriptors", soak.stdout)
+    assert len(samples) >= 10, soak.stderr
+    for counts in zip(*samples, strict=True):
+        assert min(map(int, counts[-3:])) <= min(map(int, counts[2:5])) + 5

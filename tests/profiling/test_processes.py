@@ -148,4 +148,5 @@ def test_a_signal_to_another_rank_ends_an_export(ranks):
     first, second = ranks("signal_on_rank_0_while_rank_1_exports")
     assert first["requests"][0]["error"] == "given up, as the run is saving and stopping"
     assert first["saves"] == second["saves"] != []
-    assert second["status"]["stop_reason"] == "signal"
+    # The script asks for a stop once its request has failed, which may be in time for that step.
+    assert second["status"]["stop_reason"] in ("signal", "requested")

@@ -54,6 +54,7 @@ def create_app(
 def bare_app() -> FastAPI:
     """With no routes yet. It answers HEAD, and gives each error as one line."""
     app = FastAPI(
+        separate_input_output_schemas=False,  # or an old FastAPI renames `Request`
         title="trainmon",
         version=__version__,
         docs_url=None,  # both pages load their scripts from a CDN
