@@ -198,6 +198,21 @@ def test_a_run_that_is_not_finite_is_saved_only_on_request(ranks):
             assert first.control.saves.step == first.position.step
 
 
+@pytest.mark.parametrize("command", ["checkpoint", "evaluate"])
+def test_a_request_that_is_met_before_its_agreed_step_is_not_carried_out_again(command):
+    for seed in range(tries(200)):
+        rng = random.Random(seed)
+        job = Job(Plan(ranks=2, epochs=1, batches=20, every=("6 steps", "4 steps", "off")), rng)
+        for _ in range(rng.randrange(150)):
+            job.move()
+        first = job.ranks[0]
+        request = first.requests.submit(command)
+        job.finish()
+        served = {first.requests.get(request.id).step, 20}
+        assert set(first.attempted) <= {6, 12, 18} | served, seed
+        assert set(first.evaluated) <= {4, 8, 12, 16} | served, seed
+
+
 def disturb(job):
     job.ranks[-1].requests.submit("checkpoint")
     for _ in range(150):

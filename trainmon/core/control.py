@@ -9,7 +9,7 @@ Invariants, which tests/core/test_control.py checks for one rank and for many:
   5. Every stop but "stop:unsaved" ends with a checkpoint that holds everything, or with an error,
      unless `refuse_saves` was called, or the run is broken or stops as diverged.
   6. An evaluation that a stop displaces is owed: the checkpoint says so, and a resume runs it.
-  7. A request ends as done only if its action was completed.
+  7. A request ends as done only if its action was completed, and causes at most one.
   8. The run is judged before each save. Unless it is sound, no save is made by the schedule.
 """
 
@@ -23,6 +23,7 @@ from trainmon.core.actions import NOTHING_DUE, Action, Due, Meet
 from trainmon.core.evaluations import Evaluation, Evaluations
 from trainmon.core.intents import (
     ANEW,
+    LAPSING,
     MERGING,
     PLANNED,
     PROMPT,
@@ -131,7 +132,9 @@ class Control:
         if boundary in ("step", "substep"):
             self._withdraw_offers()
             yield from self._object_to_ignored_stop()
-        self.hear(intents)
+        self.hear(intents - LAPSING)
+        if intents & LAPSING:  # a save or an evaluation since the agreement may have answered them
+            yield Meet(intents & LAPSING)
         if self._take({"schedule"}):
             yield actions.Reschedule(self._start("schedule"))
             yield Meet({"log:time", "evaluate:time", "save:time"})

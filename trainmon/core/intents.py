@@ -15,6 +15,7 @@ class Row(NamedTuple):
     urgent: bool = False  # the process is about to be killed, so no evaluation may delay it
     planned: bool = False  # every run of the script has it at this step, so it may change results
     merges: bool = False  # it waits for the same action at the epoch's end, if that is next
+    lapses: bool = False  # any action of its kind answers it, even before the agreed step
     anew: bool = False  # a checkpoint of this step, whole or under way, does not serve for it
 
 
@@ -28,13 +29,13 @@ TABLE: dict[Intent, Row] = {
     "evaluate:epoch": Row("evaluate", planned=True, merges=True),
     "evaluate:framework": Row("evaluate", planned=True, merges=True),  # it will do so by itself
     "evaluate:delegated": Row("evaluate", planned=True),  # a framework's own, for trainmon to start
-    "evaluate:time": Row("evaluate", merges=True),
-    "evaluate:request": Row("evaluate", merges=True),
-    "save:request": Row("save", "request", prompt=True),
+    "evaluate:time": Row("evaluate", merges=True, lapses=True),
+    "evaluate:request": Row("evaluate", merges=True, lapses=True),
+    "save:request": Row("save", "request", prompt=True, lapses=True),
     "save:steps": Row("save", "steps", merges=True),
     "save:epoch": Row("save", "epoch", merges=True),
-    "save:time": Row("save", "time", merges=True),
-    "save:retry": Row("save", "retry", merges=True),
+    "save:time": Row("save", "time", merges=True, lapses=True),
+    "save:retry": Row("save", "retry", merges=True, lapses=True),
     "save:final": Row("save", "final", merges=True),
     "save:best": Row("save", "best", anew=True),
     "save:again": Row("save", "retry", anew=True),  # the state has changed since the step's save
@@ -74,4 +75,5 @@ PROMPT = where(lambda row: row.prompt)
 URGENT = where(lambda row: row.urgent)
 PLANNED = where(lambda row: row.planned)
 ANEW = where(lambda row: row.anew)
+LAPSING = where(lambda row: row.lapses)
 MERGING = where(lambda row: row.merges)
