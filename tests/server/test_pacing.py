@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import time
 from functools import partial
 from types import SimpleNamespace
@@ -126,9 +127,12 @@ def test_reads_of_the_history_get_their_share_however_long_each_takes(clock, mon
 
     async def read_ten_times():
         paced = reader.Reader()
-        return [await paced.read(clock) for _ in range(10)]
+        times = [await paced.read(clock) for _ in range(10)]
+        await paced.close()
+        return times
 
-    monkeypatch.setattr(reader, "time", SimpleNamespace(thread_time=lambda: 0.4, monotonic=clock))
+    used = partial(next, itertools.count(0.4, 0.4))
+    monkeypatch.setattr(reader, "time", SimpleNamespace(thread_time=used, monotonic=clock))
     monkeypatch.setattr(reader, "Budget", partial(Budget, clock))
     monkeypatch.setattr(asyncio, "sleep", sleep)
     times = asyncio.run(read_ten_times())

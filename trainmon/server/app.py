@@ -45,7 +45,7 @@ def create_app(
 ) -> FastAPI:
     app = bare_app()
     app.include_router(_readers(status, requests, scrapers))
-    app.include_router(_guarded(status, requests, access, closing))
+    app.include_router(_guarded(status, requests, access, closing, past.reader))
     app.include_router(page_router(past.consult, access), responses=problems(422, 503))
     app.include_router(live_router(past), responses=problems(422))
     return app
@@ -115,7 +115,11 @@ def _readers(status: Callable[[], Status], requests: Requests, scrapers: Scraper
 
 
 def _guarded(
-    status: Callable[[], Status], requests: Requests, access: Access, closing: asyncio.Event
+    status: Callable[[], Status],
+    requests: Requests,
+    access: Access,
+    closing: asyncio.Event,
+    reader: Reader,
 ) -> APIRouter:
     router = APIRouter(dependencies=[Depends(access.require)], responses=problems(401, 403))
     if access.token is not None:  # this one checks nothing: it puts the token in the schema
@@ -129,8 +133,6 @@ def _guarded(
     async def get_stacks() -> Response:
         """The Python stack of each thread."""
         return Response(format_stacks().encode(errors="backslashreplace"), media_type="text/plain")
-
-    reader = Reader()
 
     async def read(http: HttpRequest, file_name: str) -> bytes | None:
         run_name = status().name

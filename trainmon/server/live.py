@@ -34,7 +34,7 @@ class LivePast:
         self.points = ChartPoints()
         self._has_ended = asyncio.Event()
         self.status, self._closing = status, closing
-        self._reader, self._warn = Reader(), Once()
+        self.reader, self._warn = Reader(), Once()
 
     @asynccontextmanager
     async def recording(self, app: FastAPI) -> AsyncIterator[None]:
@@ -43,7 +43,7 @@ class LivePast:
             yield
         finally:
             task.cancel()
-        await self._reader.close()
+        await self.reader.close()
 
     async def consult(self, http: HttpRequest, question: Callable[[Source], bytes]) -> bytes:
         """Gives up when the server closes, so that no reader holds up the exit."""
@@ -60,7 +60,7 @@ class LivePast:
         self.points.add(status)
         try:
             memory = self._memory(status)
-            reading = self._reader.read_now(lambda: _whole_run(_stored(status) or memory))
+            reading = self.reader.read_now(lambda: _whole_run(_stored(status) or memory))
             past = await asyncio.wait_for(reading, LAST_READ_SECONDS)
         except Exception:
             past = b"null"
@@ -81,7 +81,7 @@ class LivePast:
     async def _answer(self, question: Callable[[Source], bytes]) -> bytes:
         memory = self._memory(status := self.status())
         try:
-            return await self._reader.read(lambda: question(_stored(status) or memory))
+            return await self.reader.read(lambda: question(_stored(status) or memory))
         except Exception as error:
             self._warn(f"the page can't read the history, and training goes on: {error!r}", "read")
             return question(memory)

@@ -1,6 +1,7 @@
 """The routes of a run's page. A run serves them at `/`, and `trainmon ui` once for each run."""
 
 import json
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Annotated, Any
@@ -95,8 +96,8 @@ def curves_json(source: Source, selection: Selection) -> bytes:
 
 
 def events_json(source: Source, after: float = 0) -> bytes:
-    later = [event for event in source.events() if event["timestamp_seconds"] > after]
-    return f"[{','.join(map(json.dumps, later[-MAX_EVENTS:]))}]".encode()
+    later = (event for event in source.events() if event["timestamp_seconds"] > after)
+    return f"[{','.join(deque(map(json.dumps, later), MAX_EVENTS))}]".encode()
 
 
 def _in_pieces(value: Any) -> str:

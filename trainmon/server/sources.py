@@ -1,6 +1,6 @@
 """Where a run's page gets the run's past: from its history, or else from what is in memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -26,7 +26,7 @@ class Source(Protocol):
 
     def curves(self, selection: Selection) -> dict[str, Any]: ...
 
-    def events(self) -> Sequence[Mapping[str, Any]]: ...
+    def events(self) -> Iterable[Mapping[str, Any]]: ...
 
     def origin(self) -> Origin: ...
 
@@ -40,8 +40,8 @@ class StoredSource:
 
         return curves(self._history, **vars(selection)) | {"is_coarse": False}
 
-    def events(self) -> Sequence[Mapping[str, Any]]:
-        return self._history.events()
+    def events(self) -> Iterable[Mapping[str, Any]]:
+        return self._history.each_event()
 
     def origin(self) -> Origin:
         latest = self._history.latest
@@ -58,7 +58,7 @@ class MemorySource:
         started = self._status["timestamp_seconds"] - self._status["elapsed_seconds"]
         return coarse_curves(self._points, started, **vars(selection)) | {"is_coarse": True}
 
-    def events(self) -> Sequence[Mapping[str, Any]]:
+    def events(self) -> Iterable[Mapping[str, Any]]:
         return list(self._status["events"])
 
     def origin(self) -> Origin:

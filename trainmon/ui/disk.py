@@ -1,5 +1,6 @@
 """Reads the run directory beside the event loop, and answers 503 while that hangs."""
 
+import asyncio
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, TypeVar, get_args
@@ -26,4 +27,4 @@ class Disk:
             raise HTTPException(503, f"the run directory {self._path} does not answer") from None
 
     async def close(self) -> None:
-        await self._readers["history"].close()  # the only one that runs native code
+        await asyncio.gather(*(reader.close() for reader in self._readers.values()))

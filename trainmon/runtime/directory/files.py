@@ -5,9 +5,10 @@ import os
 import secrets
 import stat
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 FORMAT = 1
 OWNER_ONLY = 0o600
@@ -87,6 +88,12 @@ def read(path: Path) -> str:
 
 
 def read_bytes(path: Path) -> bytes:
+    with reading(path) as file:
+        return file.read()
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[BinaryIO]:
     # Opening a FIFO would wait for a writer, and reading a device might never end.
     without_waiting = getattr(os, "O_NONBLOCK", 0)
     with open(path, "rb", opener=lambda at, flags: os.open(at, flags | without_waiting)) as file:
@@ -94,7 +101,7 @@ def read_bytes(path: Path) -> bytes:
         _refuse_foreign(path, found)
         if not stat.S_ISREG(found.st_mode):
             raise OSError(f"{path} is not a regular file")
-        return file.read()
+        yield file
 
 
 def encode(record: Mapping[str, Any]) -> str:

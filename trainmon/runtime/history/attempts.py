@@ -7,6 +7,7 @@ Nothing here imports NumPy or pyarrow, so that the command starts quickly.
 import re
 import shutil
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields, replace
 from itertools import chain, pairwise
 from operator import attrgetter
@@ -126,16 +127,20 @@ class RunHistory:
 
     def events(self) -> list[dict[str, Any]]:
         """All that happened under this name, and to other names' attempts up to the branch."""
+        return list(self.each_event())
+
+    def each_event(self) -> Iterator[dict[str, Any]]:
+        """For the training process, which can't spare the memory for all at once."""
         parts = self.parts()
         cuts = {part.attempt: part.last_step for part in parts} | dict.fromkeys(self.attempts)
         holes = {after.attempt: _hole(before, after.attempt) for before, after in pairwise(parts)}
-        return [
+        return (
             event | {"attempt": attempt.number}
             for attempt in self.family
             if attempt in cuts
-            for event in [*holes.get(attempt, ()), *read_events(attempt.path / EVENTS)]
+            for event in chain(holes.get(attempt, ()), read_events(attempt.path / EVENTS))
             if (cut := cuts[attempt]) is None or (event["step"] <= cut and event["kind"] != "end")
-        ]
+        )
 
     def continuation(self) -> "RunHistory":
         """A restart that came while its predecessor still held the name goes on as NAME-2."""

@@ -1,7 +1,7 @@
 """An attempt's events, as one line of JSON each."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -30,21 +30,19 @@ def append_events(path: Path, events: Iterable[Mapping[str, Any]]) -> int:
     return len(data)
 
 
-def read_events(path: Path) -> list[dict[str, Any]]:
+def read_events(path: Path) -> Iterator[dict[str, Any]]:
     """Passes over a line that a kill or a full disk has torn."""
-    events = []
-    with suppress(OSError):
-        for line in files.read_bytes(path).splitlines():
+    with suppress(OSError), files.reading(path) as lines:
+        for line in lines:
             with suppress(AttributeError, RecursionError, ValueError):
                 event = json.loads(line)
                 if all(isinstance(event.get(key), kind) for key, kind in _REQUIRED.items()):
-                    events.append(event)
-    return events
+                    yield event
 
 
 def thin_events(path: Path) -> None:
     """Drops every second event of the most frequent kind, and keeps its first and its last."""
-    events = read_events(path)
+    events = list(read_events(path))
     kinds = [event["kind"] for event in events]
     frequent = max(set(kinds) - set(_RARE_KINDS), key=kinds.count, default=None)
     dropped = set([index for index, kind in enumerate(kinds) if kind == frequent][1:-1:2])
