@@ -96,18 +96,19 @@ class Feeds:
 
     def note_work(self, session: "Session") -> None:
         """A backward pass or an optimizer's step begins."""
-        if self._undecided or session.is_paused:
-            undecided, self._undecided = self._undecided, []
-            used = [feed for feed in undecided if self._is_used(feed, feed is undecided[-1])]
-            waited_seconds = sum(feed.waited_seconds for feed in used)
-            was_work = bool(used) and used[-1] is undecided[-1]
-            adopted = [feed for feed in used if feed in self._open.values()]
-            main = max(filter(self._is_main_over, adopted[::-1]), key=self._claim, default=None)
-            session.resume(waited_seconds, was_work=was_work, new_epoch=main)
-            self._main = main or self._main
-            for feed in undecided:
-                feed.is_training = feed in adopted
-                feed.unused, feed.waited_seconds = 0, 0.0
+        if not (self._undecided or session.is_paused):
+            return
+        undecided, self._undecided = self._undecided, []
+        latest = undecided[-1] if undecided else None
+        used = [feed for feed in undecided if self._is_used(feed, feed is latest)]
+        training = [feed for feed in used if feed in self._open.values()]
+        new_main = self._new_main(training)
+        waited_seconds = sum(feed.waited_seconds for feed in used)
+        session.resume(waited_seconds, was_work=latest in used, new_epoch=new_main)
+        self._main = new_main or self._main
+        for feed in undecided:
+            feed.is_training = feed in training
+            feed.unused, feed.waited_seconds = 0, 0.0
 
     def take_samples(self) -> int | None:
         if not (self._main and self._main.batch_size):
@@ -120,9 +121,11 @@ class Feeds:
         could_be_main = is_latest and feed.has_gradients and feed in self._open.values()
         return feed.unused <= READ_AHEAD or (could_be_main and self._is_main_over(feed))
 
-    def _claim(self, feed: Feed) -> bool:
+    def _new_main(self, training: list[Feed]) -> Feed | None:
         """The last epoch's loader leads, or else the latest: an earlier one may be a mere peek."""
-        return bool(self._main and self._main.loader_id == feed.loader_id)
+        fit = [feed for feed in reversed(training) if self._is_main_over(feed)]
+        again = [feed for feed in fit if self._main and feed.loader_id == self._main.loader_id]
+        return next(iter(again or fit), None)
 
     def _is_main_over(self, new: Feed) -> bool:
         main = self._main

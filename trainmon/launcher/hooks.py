@@ -28,6 +28,7 @@ class Hooks:
         self._wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._next)
         self.follow(torch.utils.data.DataLoader)
         watch.before_end = self._steps.catch_up
+        skip_frames(Hooks._catch_up)
 
     def follow(self, loader_type: type) -> None:
         self._wrap(loader_type, "__iter__", self._iterate)
@@ -67,7 +68,6 @@ class Hooks:
 
     def _backward(self, plain: Method, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         watch, steps = self._watch, self._steps
-        watch.end_if_faulty()
         if steps.is_in_backward:  # as in activation checkpointing
             return plain(tensors, *args, **kwargs)
         watch.has_seen_gradients |= threading.current_thread() is not threading.main_thread()
@@ -77,11 +77,15 @@ class Hooks:
             result = plain(tensors, *args, **kwargs)
         finally:
             steps.is_in_backward = False
-        watch.call(steps.catch_up)
+        self._catch_up()
         return result
 
+    def _catch_up(self) -> None:
+        if self._steps.uncounted is not None:
+            self._watch.call(self._steps.catch_up)
+
     def _iterate(self, plain: Method, loader: Any) -> Any:
-        self._watch.call(self._steps.catch_up)
+        self._catch_up()
         self._watch.call(self._feeds.begin_opening)
         began = time.monotonic()
         iterator = plain(loader)
@@ -90,7 +94,7 @@ class Hooks:
 
     def _next(self, plain: Method, iterator: Any) -> Any:
         watch, feeds = self._watch, self._feeds
-        watch.call(self._steps.catch_up)
+        self._catch_up()
         watch.call(feeds.begin_fetch, iterator)
         try:
             batch = plain(iterator)

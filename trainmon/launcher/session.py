@@ -71,12 +71,16 @@ class Session(PlainLoop):
             run.timeline.backdate(step_seconds)
         if is_alone:
             run.warn("watching rank 0 alone, as the ranks did not take their first step together")
-        unmet = _unmet(asked) + ["resume"] * options.resume
-        session._unmet_options = [n for n in unmet if n == "resume" or n in options.settings]
-        if unmet and not session._unmet_options:
-            variables = ", ".join(f"TRAINMON_{name.upper()}" for name in unmet)
-            run.warn(f"ignoring {variables}: {_NO_SAVES}")
+        session._object_to(_unmet(asked), options)
         return session
+
+    def _object_to(self, unmet: list[str], options: Options) -> None:
+        """An option was typed for this script. A variable may be set for every job."""
+        self._unmet_options = [name for name in unmet if name in options.settings]
+        self._unmet_options += ["resume"] if options.resume else []
+        if unmet and not self._unmet_options:
+            variables = ", ".join(f"TRAINMON_{name.upper()}" for name in unmet)
+            self._run.warn(f"ignoring {variables}: {_NO_SAVES}")
 
     def end(self, error: BaseException | None) -> None:
         position = self._run.position
@@ -141,20 +145,13 @@ class Session(PlainLoop):
         position.batches += feed.drawn
 
     def begin_fetch(self) -> None:
-        run = self._run
-        if run.timeline.pause:
+        if self.is_paused:
             self._end_evaluation()
-            run.switch(None)
-        run.tell_probes("data")
-        run.timeline.fetch_began = run.clock()
+            self._run.switch(None)
+        self._passes.begin_fetch()
 
     def end_fetch(self, batches: int) -> None:
-        run, timeline = self._run, self._run.timeline
-        if timeline.fetch_began is not None:
-            timeline.data_seconds += run.clock() - timeline.fetch_began
-            timeline.fetch_began = None
-            run.tell_probes("compute")
-        run.position.batches += batches
+        self._passes.end_fetch(batches)
 
     def end_pass(self) -> None:
         self._passes.end(self._pass)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from trainmon.launcher.options import Options
 from trainmon.launcher.patching import Method
@@ -23,27 +23,31 @@ class Watch:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.session: Session | None = None
-        self.is_on = True  # whether the hooks on torch are heard
-        self.has_own_recorder = self.has_seen_gradients = False
+        # Once the hooks on torch are no longer heard, only a framework's call starts a run.
+        self._watcher: Literal["hooks", "callbacks", "script"] = "hooks"
+        self.has_seen_gradients = False
         self.checkpoint_folders: set[Path] = set()  # of the frameworks' calls so far
         self.before_end: Method = lambda: None
         self._is_making_recorders = self._has_made_recorders = False
-        self._fault: Exception | None = None
         os.register_at_fork(after_in_child=self._leave_to_parent)
         # For a process that the script starts as a command.
         atexit.register(lambda: self.end(getattr(sys, "last_value", None)))
 
+    @property
+    def has_own_recorder(self) -> bool:
+        return self._watcher == "script"
+
     def call(self, method: Method, *args: Any) -> None:
         """Passes on what a hook has seen."""
-        if self.is_on and threading.current_thread() is threading.main_thread():
+        if self._watcher == "hooks" and threading.current_thread() is threading.main_thread():
             self.attempt(method, *args)
 
     def attempt(self, method: Method, *args: Any) -> None:
         try:
             method(*args)
         except Exception as error:
-            self.is_on, self._fault = False, error
             say(f"training goes on unwatched, after a fault: {error!r}")
+            self.stand_down(RuntimeError(f"trainmon run no longer watches this process: {error!r}"))
 
     def start(self, step_began: float | None) -> "Session | None":
         """At the first step. A rank that can't join the others gets no run, unless it is rank 0."""
@@ -52,27 +56,23 @@ class Watch:
             from trainmon.launcher.session import Session
 
             self.session = Session.begin(self.options, step_seconds)
-        self.is_on = self.session is not None
+        if self.session is None:
+            self.stand_down()
         return self.session
-
-    def end_if_faulty(self) -> None:
-        """Not inside one of torch's hooks, as the end of a run removes some."""
-        if self._fault:
-            self.end(RuntimeError(f"trainmon run no longer watches this process: {self._fault!r}"))
 
     def end(self, error: BaseException | None = None) -> None:
         self.call(self.before_end)
-        session, self.session, self._fault = self.session, None, None
-        if self.is_on and self.has_seen_gradients and not session:
+        if self._watcher == "hooks" and self.has_seen_gradients and not self.session:
             say("nothing was watched, as the main thread took no step with an optimizer of torch's")
-        self.is_on = False
+        self.stand_down(error)
+
+    def stand_down(self, error: BaseException | None = None) -> None:
+        """Ends the hooks' run for good, as another may want its name and port."""
+        session, self.session = self.session, None
+        if self._watcher == "hooks":
+            self._watcher = "callbacks"
         if session:
             self.attempt(session.end, error)
-
-    def stand_down(self) -> None:
-        """Another run takes over, and may want this one's name and port."""
-        self.is_on = False
-        self.end()
 
     @contextmanager
     def making_recorders(self) -> Iterator[None]:
@@ -87,7 +87,7 @@ class Watch:
     def leave_alone(self) -> None:
         if not self.has_own_recorder and any(self.options):
             say("the script uses trainmon by itself, so the options of `trainmon run` are ignored")
-        self.has_own_recorder = True
+        self._watcher = "script"
         self.stand_down()
         if self._has_made_recorders:
             _keep_log_apart(False)
@@ -109,7 +109,8 @@ class Watch:
         """A child that is forked before training begins may be a rank, and watches itself."""
         self.has_seen_gradients = False
         if self.session:
-            self.session, self.is_on = None, False
+            self.session = None
+            self.stand_down()
 
 
 def say(text: str) -> None:

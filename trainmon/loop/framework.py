@@ -124,20 +124,15 @@ class FrameworkSession(PlainLoop):
         if self._is_skipping:
             self._run.switch("startup")
         else:
-            self._run.tell_probes("data")
-            self._run.timeline.fetch_began = self._run.clock()
+            self._passes.begin_fetch()
 
     def end_fetch(self, batches: int, *, is_last: bool = False) -> None:
-        run, timeline = self._run, self._run.timeline
+        run = self._run
         if self._is_skipping:
             self._is_skipping = False
             run.switch(None)
             run.schedule.restart(run.clock())
-        elif timeline.fetch_began is not None:
-            timeline.data_seconds += run.clock() - timeline.fetch_began
-            timeline.fetch_began = None
-            run.tell_probes("compute")
-        run.position.batches += batches
+        self._passes.end_fetch(batches)
         if is_last:
             run.position.stage, run.alarm.rung = "last_batch", True
 

@@ -86,6 +86,19 @@ class PassTracker:
                 run.schedule.restart(run.clock())
             run.switch(None)
 
+    def begin_fetch(self) -> None:
+        """For a loop that draws its own batches."""
+        self._run.tell_probes("data")
+        self._run.timeline.fetch_began = self._run.clock()
+
+    def end_fetch(self, batches: int) -> None:
+        run, timeline = self._run, self._run.timeline
+        if timeline.fetch_began is not None:
+            timeline.data_seconds += run.clock() - timeline.fetch_began
+            timeline.fetch_began = None
+            run.tell_probes("compute")
+        run.position.batches += batches
+
     def leave(self) -> None:
         """The loop is no longer inside a pass, whether or not that has reached its end."""
         run = self._run
