@@ -5,6 +5,7 @@ Arrays are made from buffers, because `pyarrow.array` would import pandas, in mi
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -25,7 +26,10 @@ def _schema(columns: Sequence[str]) -> Any:
 _STRETCHES = _schema(["values", "first_steps", "lengths"])
 _BUCKETS = _schema(Buckets._fields[1:])
 
-LOG_HEADER: bytes = _STRETCHES.serialize().to_pybytes()
+# Arrow's own allocator keeps huge pages for each thread: tens of MiB, where a read takes two.
+_POOL = pa.system_memory_pool()
+
+LOG_HEADER: bytes = _STRETCHES.serialize(_POOL).to_pybytes()
 
 
 class Names:
@@ -71,7 +75,7 @@ class Packed(NamedTuple):
 def encode_backlog(series: Mapping[str, Stretches]) -> memoryview:
     """One message, to be appended to a log that begins with LOG_HEADER."""
     columns = [[getattr(each, name) for each in series.values()] for name in _STRETCHES.names[1:]]
-    return memoryview(_batch(_STRETCHES, list(series), columns).serialize()).cast("B")
+    return memoryview(_batch(_STRETCHES, list(series), columns).serialize(_POOL)).cast("B")
 
 
 def encode_points(points: Points, names: Names) -> memoryview:
@@ -109,7 +113,7 @@ def decode_buckets(stream: bytes, names: Names) -> Buckets:
 
 
 def release_memory() -> None:
-    """Arrow's allocator would keep what a compression took, for the next one."""
+    """A compression can't be given a pool, and Arrow's own would keep what it took."""
     pa.default_memory_pool().release_unused()
 
 
@@ -138,7 +142,7 @@ def _flat(lists: Sequence[Any]) -> Any:
 
 
 def _compressed(batch: Any) -> memoryview:
-    sink = pa.BufferOutputStream()
+    sink = pa.BufferOutputStream(_POOL)
     options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
     with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
         writer.write_batch(batch)
@@ -148,7 +152,7 @@ def _compressed(batch: Any) -> memoryview:
 def _decode(streams: Sequence[bytes], schema: Any, names: Names) -> tuple[Array, list[Array]]:
     """The columns' lists laid end to end, and the series of each item of the last column."""
     batches = [batch for stream in streams for batch in _whole_batches(stream, schema)]
-    table = pa.Table.from_batches(batches, schema).combine_chunks()
+    table = pa.Table.from_batches(batches, schema).combine_chunks(_POOL)
     if not table.num_rows:
         kinds = (
             float if kind.value_type == pa.float64() else np.int64 for kind in schema.types[1:]
@@ -172,15 +176,16 @@ def _whole_batches(stream: bytes, schema: Any) -> list[Any]:
 
 def _valid_batches(stream: bytes, schema: Any) -> list[Any]:
     options = pa.ipc.IpcReadOptions(use_threads=False)
+    read = partial(pa.ipc.open_stream, stream, options=options, memory_pool=_POOL)
     batches: list[Any] = []
     with suppress(OSError, pa.ArrowException):
-        if pa.ipc.open_stream(stream).schema != schema:
+        if read().schema != schema:
             return []
         with suppress(OSError, pa.ArrowException):  # all at once, which lets go of the GIL once
-            table = pa.ipc.open_stream(stream, options=options).read_all()
+            table = read().read_all()
             table.validate(full=True)
             return list(table.to_batches())
-        for batch in pa.ipc.open_stream(stream, options=options):
+        for batch in read():
             batch.validate(full=True)
             batches.append(batch)
     return batches
