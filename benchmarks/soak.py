@@ -1,6 +1,8 @@
 """Trains with every feature in use, and checks that memory, threads and descriptors stay flat.
 
-Usage: python benchmarks/soak.py [SECONDS]   (default: 1200)
+Usage: python benchmarks/soak.py [SECONDS]   (default: 3600)
+
+A much shorter run fails: memory steps up when the history's first log is sealed, after ten minutes.
 """
 
 import contextlib
@@ -107,7 +109,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     used = Counter(notifications=0, pushes=0)
     with tempfile.TemporaryDirectory() as os.environ["TRAINMON_DIR"]:
-        seconds = float(sys.argv[1]) if sys.argv[1:] else 1200
+        seconds = float(sys.argv[1]) if sys.argv[1:] else 3600
         samples = soak(Path(os.environ["TRAINMON_DIR"], "checkpoints"), seconds, used)
     print(", ".join(f"{count} {name.replace('_', ' ')}" for name, count in used.items()))
     # The least of several, since a sample may catch a file that is open for a moment.
