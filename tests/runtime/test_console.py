@@ -119,7 +119,7 @@ def test_an_event_is_one_line(event, line):
 
 def test_a_run_that_was_stopped_on_request_is_not_called_done():
     status = a_status(phase="ended", stop_reason="requested", step=12, total_steps=48)
-    assert text.summary(status).splitlines()[0].endswith("at step 12/48 after 0s: stopped")
+    assert text.summary(status).splitlines()[0].endswith("at step 12/48 after 0s")
 
 
 def test_the_summary_says_why_it_ended_and_where_the_time_went():

@@ -38,7 +38,7 @@ WATCH_SECONDS = 1.0
 
 RunName = Annotated[
     str | None,
-    typer.Argument(metavar="[RUN]", help="A run's name, id or URL. Default: the one live run."),
+    typer.Argument(metavar="RUN", help="A run's name, id or URL. Default: the one live run."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -117,7 +117,7 @@ def open_in_browser(run: RunName = None, as_json: AsJson = False) -> None:
 
 
 def remove(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Names or ids.")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN", help="Names or ids.")],
     as_json: AsJson = False,
 ) -> None:
     """Delete the history of runs that are over. Their checkpoints stay."""

@@ -19,7 +19,7 @@ def export(
     run: Annotated[
         str | None,
         typer.Argument(
-            metavar="[RUN]", help="A run's name or id. Default: the one live run, or else the last."
+            metavar="RUN", help="A run's name or id. Default: the one live run, or else the last."
         ),
     ] = None,
     events: Annotated[

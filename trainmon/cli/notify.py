@@ -18,7 +18,7 @@ _URLS_HELP = f"Apprise URLs. Default: {VARIABLE}, which other users of the host 
 
 def notify(
     context: typer.Context,
-    given: Annotated[list[str] | None, typer.Argument(metavar="[URL]...", help=_URLS_HELP)] = None,
+    given: Annotated[list[str] | None, typer.Argument(metavar="URL", help=_URLS_HELP)] = None,
 ) -> None:
     """Send a trial notification."""
     if not (urls := read_urls(given)):

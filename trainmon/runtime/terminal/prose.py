@@ -13,6 +13,7 @@ _RESHUFFLED = (
     "Recorder(state=...) keeps the order"
 )
 _JUMP = '. rec.batches(loader, skip="indices") would jump there without loading them'
+_GO_ON = ". To go on, plan more steps or epochs. To start afresh, use another checkpoint folder"
 _KEEP_PLACE = ". A loader that keeps its own place, such as a StatefulDataLoader, needs no skipping"
 
 # A stall and a failed save have lines of their own in the log.
@@ -56,12 +57,12 @@ def describe(event: events.RunEvent) -> Prose:
             return Prose("warning", logging.ERROR, text, f". Its files are kept in {kept_at}")
         case events.FoundComplete(step):
             text = f"the run is already complete at step {step}, so there is nothing to train"
-            return Prose(None, logging.INFO, text, ". To go on, raise total_steps or total_epochs")
+            return Prose(None, logging.INFO, text, _GO_ON)
         case events.StillSkipping(done, batches, seconds, can_jump):
             text = f"skipped {done} of {batches} batches, {format_duration(seconds)} left"
             return Prose(None, logging.INFO, text, _JUMP if can_jump else _KEEP_PLACE)
         case events.Skipping(batches, epoch, reshuffled):
-            text = f"skipping {batches} batches of epoch {epoch} to resume"
+            text = f"skipping {batches} batches of epoch {epoch + 1} to resume"
             return Prose(None, logging.INFO, text, _RESHUFFLED if reshuffled else "")
         case events.Progress() | events.Ended():  # the status says it all
             return Prose(None, logging.INFO, "")

@@ -168,9 +168,10 @@ def log_line(status: Status) -> str:
 def summary(status: Status) -> str:
     time = time_spent(status)
     heading = "checkpoint to go on from" if divergence(status) else "last checkpoint"
+    result = "" if verdict(status) == "stopped" else f": {verdict(status)}"  # the ending says that
     return join(
         f"{printable(status.name)} {ending(status)} at step {steps(status)} "
-        f"after {format_duration(status.elapsed_seconds)}: {verdict(status)}",
+        f"after {format_duration(status.elapsed_seconds)}{result}",
         status.error and f"error: {printable(status.error)}",
         *(f"{label(finding)}: {printable(finding.message)}" for finding in status.findings),
         time and f"time: {time}",
