@@ -162,6 +162,21 @@ def test_all_ranks_profile_and_stop_together():
         assert job.wait(60) == 0, job.stderr.read()
 
 
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_ranks_whose_steps_drift_apart_leave_a_request_to_rank_0(ahead):
+    launcher = [*TORCHRUN, "-m", "trainmon"]
+    with watching(SCRIPTS / "uneven.py", ahead, launcher=launcher):
+        eventually(lambda: status_of("uneven").get("step", 0) > 30, seconds=120)
+        before = status_of("uneven")
+        profile = execute(*TRAINMON, "profile")
+        assert profile.returncode == 0, profile.stderr
+        eventually(lambda: status_of("uneven")["world_size"] == 1)
+        after = status_of("uneven")
+        eventually(lambda: status_of("uneven")["step"] > after["step"] + 30)
+    assert (before["world_size"], after["samples"] > before["samples"]) == (2, True)
+    assert any("watching rank 0 alone" in event["text"] for event in after["events"])
+
+
 @pytest.mark.parametrize(
     ("alone", "steps", "ranks"), [("weight.backward()", 30, 2), ("optimizer.step()", 31, 1)]
 )

@@ -65,7 +65,7 @@ class Session(PlainLoop):
         session, run = recorder._loop, recorder._run
         session._recorder, run.may_hook_optimizers = recorder, False
         recorder.__enter__()
-        run.peers.let_ranks_leave()
+        run.peers.loosen()
         with run.lock:
             run.timeline.end_startup(run.clock())
             run.timeline.backdate(step_seconds)
@@ -120,6 +120,8 @@ class Session(PlainLoop):
             raise SystemExit(f"{options}: {_NO_SAVES}")
         if position.total_steps and position.step > position.total_steps:
             self._drop_plan("step")
+        if run.peers.size > 1 and not ranks.are_in_step(run, now):
+            ranks.part(run)
         self._passes.after_step("step", frozenset(), now)
         if reason := run.control.stop_reason:
             raise SystemExit(exit_code(reason))

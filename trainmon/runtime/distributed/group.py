@@ -31,7 +31,7 @@ logger = logging.getLogger("trainmon")
 T = TypeVar("T")
 
 ROUND_SECONDS = 0.25
-DEADLOCK_SECONDS = 15.0
+DEADLOCK_SECONDS, LOOSE_DEADLOCK_SECONDS = 15.0, 1.0
 # Rank 0 parses every report, so a larger job than this reports less often than each round.
 REPORTS_PER_ROUND = 250
 
@@ -57,7 +57,7 @@ class Group(Peers):
         self._turn = threading.Condition()
         self._start_round = threading.Event()
         self._lost = self._closing = self._is_patient = False
-        self._others_may_leave = False
+        self._others_may_leave, self._deadlock_seconds = False, DEADLOCK_SECONDS
         self._behind_since: float | None = None
         self._most_collectives = 0
         self._per_rank = per_rank
@@ -79,7 +79,6 @@ class Group(Peers):
         self._listener.start()
 
     def close(self) -> None:
-        """Starts no collective, as this also follows an exception."""
         self._closing = True
         self._start_round.set()
         self._meetings.close()
@@ -114,8 +113,8 @@ class Group(Peers):
     def are_lost(self) -> bool:
         return self._lost
 
-    def let_ranks_leave(self) -> None:
-        self._others_may_leave = True
+    def loosen(self) -> None:
+        self._others_may_leave, self._deadlock_seconds = True, LOOSE_DEADLOCK_SECONDS
 
     def wait_for_reports(self) -> None:
         self._listener.join(3 * ROUND_SECONDS)
@@ -220,7 +219,7 @@ class Group(Peers):
             self._behind_since = None
             return None
         self._behind_since = self._behind_since or time.monotonic()
-        if time.monotonic() - self._behind_since < DEADLOCK_SECONDS:
+        if time.monotonic() - self._behind_since < self._deadlock_seconds:
             return None
         return f"they wait in a collective that rank {self.rank} has not joined. {_SAME_CALLS}"
 

@@ -51,8 +51,11 @@ class Peers:
         """Whether a rank has died or left. Safe on any thread."""
         return False
 
-    def let_ranks_leave(self) -> None:
-        """From now on, a rank that leaves without notice is no news."""
+    def loosen(self) -> None:
+        """For a script that knows of no meetings. Its ranks may leave unasked, or stay away."""
+
+    def close(self) -> None:
+        """The other ranks find this one lost. It starts no collective, as after an error."""
 
     def wait_for_reports(self) -> None:
         """For ranks that end without a meeting: gives their last counts time to reach rank 0."""
