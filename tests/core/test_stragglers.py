@@ -73,6 +73,7 @@ def test_optimizers_are_compared_only_where_they_do_the_same_work():
 
 
 @pytest.mark.parametrize(("starved", "lag"), [(None, 0.6), (0.6, 0.6), (0.0, 0.0)])
+@pytest.mark.slow
 def test_a_host_that_is_behind_by_a_wait_that_its_gpu_hides_is_no_straggler(starved, lag):
     stragglers = Stragglers(HOSTS[:3], per_rank=False)
     for step in range(1, 1000):

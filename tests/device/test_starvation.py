@@ -52,6 +52,7 @@ def test_a_slow_loader_starves_the_gpu_for_what_its_work_does_not_hide(
     ],
     ids=["every batch", "four workers", "twenty workers", "a new shard"],
 )
+@pytest.mark.slow
 def test_quick_steps_are_sampled_fairly_whatever_the_rhythm(
     recorder, train, gpu, clock, wait, accumulation
 ):

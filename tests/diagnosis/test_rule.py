@@ -100,6 +100,7 @@ QUIET = {
 
 
 @pytest.mark.parametrize("name", QUIET)
+@pytest.mark.slow
 def test_ordinary_noise_raises_nothing(recorder, train, name):
     with recorder(history=False) as rec:
         for seconds in QUIET[name](random.Random(0)):

@@ -59,6 +59,7 @@ def test_a_disk_that_is_full_for_a_while_loses_nothing(recorder, disk, warnings)
 
 
 @pytest.mark.parametrize("fault", ["full", "hung"])
+@pytest.mark.slow
 def test_a_lasting_fault_costs_a_warning_and_a_marked_gap_but_no_memory(
     recorder, disk, warnings, monkeypatch, fault
 ):

@@ -262,6 +262,7 @@ def test_five_traces_are_kept_and_go_with_the_runs_folder(recorder):
 
 
 @pytest.mark.parametrize(("accumulation", "whole_steps"), [(1, 2), (50, 0)])
+@pytest.mark.slow
 def test_a_profile_that_fills_the_memory_ends_early(
     recorder, monkeypatch, accumulation, whole_steps
 ):
@@ -306,6 +307,7 @@ def slow_to_start_and_export(monkeypatch, clock, each_part=lambda: None):
     monkeypatch.setattr(capture, "Marks", slowed(capture.Marks))
 
 
+@pytest.mark.slow
 def test_the_eta_is_that_of_a_run_without_profiles(recorder, clock, monkeypatch):
     def eta(is_profiled):
         with recorder(total_steps=1000) as rec:

@@ -95,7 +95,8 @@ def revive(tree: Tree, *, on_devices: bool = True) -> Any:
 
 def map_leaves(root: Any, change: Callable[[Key, Any], Any], key: Key = ()) -> Any:
     """A tree of the same shape, with `change` applied to all but its plain values."""
-    if type(root) in _ATOMS or (type(root) is list and _ATOMS.issuperset(map(type, root))):
+    is_flat = type(root) in (list, tuple) and _ATOMS.issuperset(map(type, root))
+    if type(root) in _ATOMS or is_flat:  # such as the 625 numbers of Python's random state
         return root
     if type(root) not in (dict, OrderedDict, list, tuple):
         return change(key, root)
