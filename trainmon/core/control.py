@@ -7,7 +7,8 @@ Invariants, which tests/core/test_control.py checks for one rank and for many:
   3. An intent stays due until its action begins, or the loop has ignored the offer of it.
   4. At most one save is under way. A step counts as saved only once that save has succeeded.
   5. Every stop but "stop:unsaved" ends with a checkpoint that holds everything, or with an error,
-     unless `refuse_saves` was called, or the run is broken or stops as diverged.
+     unless `refuse_saves` was called, or the run is broken or stops as diverged. After
+     `allow_unsaved_completion`, a run that completes may end with neither.
   6. An evaluation that a stop displaces is owed: the checkpoint says so, and a resume runs it.
   7. A request ends as done only if its action was completed, and causes at most one.
   8. The run is judged before each save. Unless it is sound, no save is made by the schedule.
@@ -116,7 +117,7 @@ class Control:
         self._logged_step: int | None = None
         self._bodies_done = 0
         self._defers, self._deferrals = False, 0
-        self._may_save = True
+        self._may_save, self._may_complete_unsaved = True, False
         self._health: Health = "sound"
         self._is_resumable = True
         self._health_step = 0  # at which it last changed
@@ -598,6 +599,9 @@ class Control:
     ) -> None:
         save, retry = self.saves.fail(error, cause, now), None
         self._schedule.save.restarted = now
+        if save.is_last and self.stop_reason == "completed" and self._may_complete_unsaved:
+            self.take_last_save_error()
+            self.refuse_saves()
         if not (save.is_last or ends_run):
             pace = self._steps.mean_seconds(), self._position.steps_per_epoch()
             interval = self._schedule.save.expected_seconds(*pace) or math.inf
@@ -632,6 +636,10 @@ class Control:
     def refuse_saves(self) -> None:
         """What is in memory is no longer fit to resume from, and the run is about to stop."""
         self._may_save = False
+
+    def allow_unsaved_completion(self) -> None:
+        """The last save of a run that completes is tried once, and its failure only reported."""
+        self._may_complete_unsaved = True
 
     def abort(self, reason: Literal["error", "stalled", "left"], error: str | None = None) -> None:
         """Ends the run with no further action. "left" is a sys.exit() that is no failure."""
