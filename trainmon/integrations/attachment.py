@@ -1,7 +1,7 @@
 """What both callbacks need: a recorder for each call of train() or fit(), and more hooks."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -10,6 +10,7 @@ from trainmon.loop.framework import FrameworkSession
 from trainmon.loop.settings import check_callbacks, read_settings
 from trainmon.recorder import Recorder
 from trainmon.runtime import process
+from trainmon.runtime.distributed.peers import RanksLostError
 
 Method = Callable[..., Any]
 _FUNCTIONS = ("log", "clock")  # among the settings
@@ -29,10 +30,22 @@ D = TypeVar("D", bound=Driver)
 class _FrameworkRecorder(Recorder):
     _loop_type = FrameworkSession
     _loop: FrameworkSession
+    stop_signal = 0  # its number, once the ranks have agreed on it
 
     @cached_property
     def _safeguard(self) -> Safeguard:
         return Safeguard(self._run, self._loop, self._guard)
+
+    def allow_unsaved_completion(self) -> None:
+        self._run.control.allow_unsaved_completion()
+
+    def agree_on_signal(self) -> None:
+        """It may have reached one rank only, and all have to leave the script, or none."""
+        run = self._run
+        if run.control.stop_reason == "signal":
+            with suppress(RanksLostError):
+                own = run.signals.received or 0
+                [self.stop_signal] = run.peers.maximum("name the signal", [own])
 
 
 class _Hook(partial[Any]):
@@ -73,6 +86,7 @@ class Attachment(Generic[D]):
         self._recorder: _FrameworkRecorder | None = None
         self._undo = ExitStack()
         self.driver: D | None = None
+        self.is_unasked = False  # `trainmon run` has added the callback to a script
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has no run. One made during a run will never train, so it needs no functions."""
@@ -101,6 +115,8 @@ class Attachment(Generic[D]):
         if self.recorder.status().phase == "ended":
             self._recorder = None
         self._undo.enter_context(self.recorder)
+        if self.is_unasked:  # a script that never saves may have a model that can't be saved
+            self.recorder.allow_unsaved_completion()
         try:
             self.driver = make_driver()
         except BaseException as error:
@@ -109,6 +125,8 @@ class Attachment(Generic[D]):
 
     def detach(self, error: BaseException | None = None) -> None:
         """Undoes every change to the framework, and ends the run."""
+        if self.is_unasked and self.driver and not error:
+            self.on_detach(self.recorder.agree_on_signal)
         try:
             self._undo.__exit__(type(error) if error else None, error, None)
         finally:

@@ -76,10 +76,9 @@ class CheckpointWriter:
         with self._attachment.recorder.saving() as saving:
             try:
                 trainer.save_checkpoint(path, weights_only=False)
-            except Exception as error:
-                if isinstance(error, OSError) or error is self._background_error:
-                    trainer.strategy.barrier()  # the ranks that write nothing are waiting in one
-                    discard()
+            except Exception:
+                trainer.strategy.barrier()  # the ranks that have not failed are waiting in one
+                discard()
                 raise
             check = self._check_and_rotate if is_resumable else self._check
             saving.future = self._once_written(partial(check, path, discard))

@@ -323,6 +323,9 @@ class FitDriver:
 
     def _end_fit(self, plain: Method) -> None:
         self._session.complete()
+        if self._recorder.exit_code:
+            # Lightning would kill rank 0 as soon as a rank that it has started exits with the code.
+            getattr(self._trainer.strategy.launcher, "procs", []).clear()
         self._writer.supersede_lightnings()
         if self._session.is_unfinished:
             # In on_train_end a moving average overwrites the weights, and ModelCheckpoint may save.

@@ -2,15 +2,21 @@
 
 import importlib
 import signal
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainmon.launcher.patching import Method, wrap
 from trainmon.launcher.watch import Watch, say
 
+if TYPE_CHECKING:
+    from trainmon.integrations.unasked import Ending
+
 _PLAN = ("total_steps", "total_epochs")  # the framework knows its own, and these would cut it short
+# A training inside another, such as a probe in a callback, must not take over its folder.
+_is_training = ContextVar("_is_training", default=False)
 
 
 def hook_transformers(watch: Watch, module: ModuleType) -> None:
@@ -19,6 +25,7 @@ def hook_transformers(watch: Watch, module: ModuleType) -> None:
 
 def hook_lightning(watch: Watch, module: ModuleType) -> None:
     wrap(module.Trainer, "fit", partial(_fit, watch))
+    watch.attempt(wrap, module.Trainer, "_fit_impl", partial(_fit_on_rank, watch))
 
 
 def _train(watch: Watch, plain: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -27,9 +34,12 @@ def _train(watch: Watch, plain: Method, trainer: Any, *args: Any, **kwargs: Any)
         return call()
     trainer.add_callback(monitor)
     try:
-        return _run(watch, monitor, trainer, call, "resume_from_checkpoint")
+        call = _resuming(watch, monitor, call, "resume_from_checkpoint")
+        result, ending = _train_with(watch, monitor, call)
     finally:
-        trainer.remove_callback(monitor)
+        trainer.pop_callback(monitor)
+    _conclude(watch, ending)
+    return result
 
 
 def _fit(watch: Watch, plain: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -41,15 +51,29 @@ def _fit(watch: Watch, plain: Method, trainer: Any, *args: Any, **kwargs: Any) -
         return call()
     # Where Lightning would have put it: before those that save.
     trainer.callbacks.insert(len(trainer.callbacks) - len(trainer.checkpoint_callbacks), monitor)
+    trainer._trainmon_callback = monitor
     try:
-        return _run(watch, monitor, trainer, call, "ckpt_path")
+        result = _resuming(watch, monitor, call, "ckpt_path")()
     finally:
+        del trainer._trainmon_callback
         trainer.callbacks = [callback for callback in trainer.callbacks if callback is not monitor]
+    if ending := vars(trainer.state).pop("_trainmon_ending", None):
+        _conclude(watch, ending)
+    return result
+
+
+def _fit_on_rank(watch: Watch, plain: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Under ddp_spawn this is in a child, which gets the trainer and gives back its `state`."""
+    call = partial(plain, trainer, *args, **kwargs)
+    if not (monitor := getattr(trainer, "_trainmon_callback", None)):
+        return call()
+    result, trainer.state._trainmon_ending = _train_with(watch, monitor, call)
+    return result
 
 
 def _make_callback(watch: Watch, framework: str, present: list[object]) -> Any:
-    """None where the script uses trainmon by itself, or can be watched only as a plain loop."""
-    if watch.has_own_recorder:
+    """None where trainmon watches already, or can watch this only as a plain loop."""
+    if watch.has_own_recorder or _is_training.get():
         return None
     settings = {name: text for name, text in watch.options.settings.items() if name not in _PLAN}
     try:
@@ -61,31 +85,47 @@ def _make_callback(watch: Watch, framework: str, present: list[object]) -> Any:
     except Exception as error:
         say(f"watching this as a plain loop, without the callback: {error}")
         return None
-    watch.stand_down()
     return monitor
 
 
-def _run(watch: Watch, monitor: Any, trainer: Any, call: "partial[Any]", resume_by: str) -> Any:
+def _resuming(watch: Watch, monitor: Any, call: "partial[Any]", by: str) -> "partial[Any]":
+    """The call as `--resume` makes it. `by` is its parameter for a checkpoint."""
     import inspect
 
     given = inspect.signature(call.func).bind(*call.args, **call.keywords)
-    if watch.options.resume and not given.arguments.get(resume_by):
-        given.arguments[resume_by] = latest = monitor.latest(trainer)
+    if watch.options.resume and not given.arguments.get(by):
+        given.arguments[by] = latest = monitor.latest(call.args[0])
         if latest and _folder(latest) in watch.checkpoint_folders:
             raise SystemExit(
                 f"--resume: the script trains a second time in {_folder(latest)}, and would load "
                 "the first model's checkpoint. Give each training a folder of its own"
             )
-    with watch.making_recorders():
-        result = call.func(*given.args, **given.kwargs)
-        code, received = monitor.recorder.exit_code, monitor.recorder._run.signals.received
-        last = monitor.recorder.status().last_checkpoint
-    paths = given.arguments.get(resume_by), last and last.path
-    watch.checkpoint_folders |= {_folder(path) for path in paths if isinstance(path, str)}
+    _note_folder(watch, given.arguments.get(by))
+    return partial(call.func, *given.args, **given.kwargs)
+
+
+def _train_with(watch: Watch, monitor: Any, call: Method) -> "tuple[Any, Ending]":
+    from trainmon.integrations.unasked import train_with
+
+    watch.stand_down()
+    token = _is_training.set(True)
+    try:
+        with watch.making_recorders():
+            return train_with(monitor, call)
+    finally:
+        _is_training.reset(token)
+
+
+def _conclude(watch: Watch, ending: "Ending") -> None:
+    _note_folder(watch, ending.checkpoint)
     # The script would take an unfinished model for the final one, unless it handles the signal.
-    if code and not (received and callable(signal.getsignal(received))):
-        raise SystemExit(code)
-    return result
+    if ending.exit_code and not (ending.signal and callable(signal.getsignal(ending.signal))):
+        raise SystemExit(ending.exit_code)
+
+
+def _note_folder(watch: Watch, checkpoint: object) -> None:
+    if isinstance(checkpoint, str):
+        watch.checkpoint_folders.add(_folder(checkpoint))
 
 
 def _folder(checkpoint: str) -> Path:
