@@ -166,3 +166,12 @@ trainer.callbacks.append(Probe())
     )
     assert (done.returncode, run_names()) == (0, ["with_lightning"]), done.stderr
     assert [path.name for path in tmp_path.rglob("*.ckpt")] == ["last-step=8.ckpt"]
+
+
+def test_lightning_resumes_a_model_with_an_object_among_its_hyperparameters(tmp_path):
+    lines = "model.hparams.activation = torch.nn.ReLU()\n"
+    script = edited("with_lightning", tmp_path, "trainer.fit(", lines)
+    for steps in (4, 6):
+        done = watched("--resume", script, tmp_path, steps)
+        assert done.returncode == 0, done.stderr
+    assert status_of("with_lightning")["counters"]["steps"] == 2

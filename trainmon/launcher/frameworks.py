@@ -93,6 +93,7 @@ def _resuming(watch: Watch, monitor: Any, call: "partial[Any]", by: str) -> "par
     import inspect
 
     given = inspect.signature(call.func).bind(*call.args, **call.keywords)
+    given.apply_defaults()
     if watch.options.resume and not given.arguments.get(by):
         given.arguments[by] = latest = monitor.latest(call.args[0])
         if latest and _folder(latest) in watch.checkpoint_folders:
@@ -100,6 +101,9 @@ def _resuming(watch: Watch, monitor: Any, call: "partial[Any]", by: str) -> "par
                 f"--resume: the script trains a second time in {_folder(latest)}, and would load "
                 "the first model's checkpoint. Give each training a folder of its own"
             )
+        # By default, Lightning 2.6 refuses its own checkpoint if a hyperparameter is an object.
+        if latest and given.arguments.get("weights_only", False) is None:
+            given.arguments["weights_only"] = False
     _note_folder(watch, given.arguments.get(by))
     return partial(call.func, *given.args, **given.kwargs)
 
