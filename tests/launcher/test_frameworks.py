@@ -1,12 +1,14 @@
 """A Trainer or Lightning gets the callback from `trainmon run`."""
 
 import signal
+from importlib.metadata import version
 
 import pytest
 
 import trainmon
 from tests.launcher.support import SCRIPTS, run_names, status_of, unwatched, watched, watching
 from tests.support import eventually
+from trainmon.integrations.versions import is_before
 
 pytestmark = pytest.mark.slow
 each_framework = pytest.mark.parametrize("name", ["with_transformers", "with_lightning"])
@@ -175,3 +177,7 @@ def test_lightning_resumes_a_model_with_an_object_among_its_hyperparameters(tmp_
         done = watched("--resume", script, tmp_path, steps)
         assert done.returncode == 0, done.stderr
     assert status_of("with_lightning")["counters"]["steps"] == 2
+    if not is_before(version("lightning"), "2.6"):  # before which it trusts every file
+        as_another_user = "import os\nos.geteuid = lambda: os.getuid() + 1\n"
+        script = edited("with_lightning", tmp_path, "trainer.fit(", lines + as_another_user)
+        assert "Weights only load failed" in watched("--resume", script, tmp_path, 8).stderr

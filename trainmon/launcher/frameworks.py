@@ -1,6 +1,7 @@
 """Gives a transformers Trainer or Lightning the callback, for each call of `train()` or `fit()`."""
 
 import importlib
+import os
 import signal
 from contextvars import ContextVar
 from functools import partial
@@ -102,7 +103,7 @@ def _resuming(watch: Watch, monitor: Any, call: "partial[Any]", by: str) -> "par
                 "the first model's checkpoint. Give each training a folder of its own"
             )
         # By default, Lightning 2.6 refuses its own checkpoint if a hyperparameter is an object.
-        if latest and given.arguments.get("weights_only", False) is None:
+        if latest and given.arguments.get("weights_only", False) is None and _is_own(latest):
             given.arguments["weights_only"] = False
     _note_folder(watch, given.arguments.get(by))
     return partial(call.func, *given.args, **given.kwargs)
@@ -130,6 +131,12 @@ def _conclude(watch: Watch, ending: "Ending") -> None:
 def _note_folder(watch: Watch, checkpoint: object) -> None:
     if isinstance(checkpoint, str):
         watch.checkpoint_folders.add(_folder(checkpoint))
+
+
+def _is_own(checkpoint: str) -> bool:
+    """Another user's file is not trusted to run code."""
+    path = Path(checkpoint)
+    return path.exists() and path.stat().st_uid == os.geteuid()
 
 
 def _folder(checkpoint: str) -> Path:
