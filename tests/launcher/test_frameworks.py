@@ -181,3 +181,36 @@ def test_lightning_resumes_a_model_with_an_object_among_its_hyperparameters(tmp_
         as_another_user = "import os\nos.geteuid = lambda: os.getuid() + 1\n"
         script = edited("with_lightning", tmp_path, "trainer.fit(", lines + as_another_user)
         assert "Weights only load failed" in watched("--resume", script, tmp_path, 8).stderr
+
+
+def test_a_lightning_fit_that_has_saved_by_itself_needs_no_room_for_a_second_copy(tmp_path):
+    room_for_one = """
+class RoomForOne(lightning.pytorch.plugins.io.TorchCheckpointIO):
+    is_full = False
+    def save_checkpoint(self, *args, **kwargs):
+        if self.is_full:
+            raise OSError(28, "No space left on device")
+        self.is_full = True
+        super().save_checkpoint(*args, **kwargs)
+trainer = lightning.Trainer(
+    default_root_dir=sys.argv[1], max_epochs=1, accelerator="cpu", plugins=[RoomForOne()]
+)
+"""
+    done = watched(edited("with_lightning", tmp_path, "trainer.fit(", room_for_one), tmp_path, 4)
+    assert (done.returncode, done.stdout.count("weights:")) == (0, 1), done.stderr
+    assert "No space left on device" in done.stderr
+
+
+def test_a_resumed_lightning_fit_may_be_tried_again_after_an_error(tmp_path):
+    assert watched(SCRIPTS / "with_lightning.py", tmp_path, 4).returncode == 0
+    failing_first = """
+import contextlib, copy
+broken = Model()
+broken.training_step = lambda rows: 1 / 0
+with contextlib.suppress(ZeroDivisionError):
+    copy.deepcopy(trainer).fit(broken, loader)
+"""
+    script = edited("with_lightning", tmp_path, "trainer.fit(", failing_first)
+    done = watched("--resume", script, tmp_path, 6)
+    assert (done.returncode, "ZeroDivisionError" in done.stderr) == (0, True), done.stderr
+    assert status_of("with_lightning")["counters"]["steps"] == 2

@@ -162,10 +162,10 @@ def test_all_ranks_profile_and_stop_together():
         assert job.wait(60) == 0, job.stderr.read()
 
 
-@pytest.mark.parametrize("ahead", [0, 1])
-def test_ranks_whose_steps_drift_apart_leave_a_request_to_rank_0(ahead):
+@pytest.mark.parametrize(("ahead", "steps"), [(0, 20), (1, 1)])
+def test_ranks_whose_steps_drift_apart_leave_a_request_to_rank_0(ahead, steps):
     launcher = [*TORCHRUN, "-m", "trainmon"]
-    with watching(SCRIPTS / "uneven.py", ahead, launcher=launcher):
+    with watching(SCRIPTS / "uneven.py", ahead, steps, launcher=launcher):
         eventually(lambda: status_of("uneven").get("step", 0) > 30, seconds=120)
         before = status_of("uneven")
         profile = execute(*TRAINMON, "profile")

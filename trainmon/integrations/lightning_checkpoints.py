@@ -87,7 +87,11 @@ class CheckpointWriter:
     def supersede_lightnings(self) -> None:
         """Lightning's own is no last checkpoint: it precedes some hooks, and "last" may miss it."""
         if self._lightning_saved_step == self._trainer.global_step and self._safeguard.is_resumable:
-            self.save()
+            try:
+                self.save()
+            except Exception:  # which has been reported
+                if self._attachment.session.is_unfinished or not self._attachment.is_unasked:
+                    raise
 
     def finish(self) -> None:
         """Once the run has stopped, and has begun its last save."""

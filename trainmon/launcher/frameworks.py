@@ -35,11 +35,11 @@ def _train(watch: Watch, plain: Method, trainer: Any, *args: Any, **kwargs: Any)
         return call()
     trainer.add_callback(monitor)
     try:
-        call = _resuming(watch, monitor, call, "resume_from_checkpoint")
+        call, resumed = _resuming(watch, monitor, call, "resume_from_checkpoint")
         result, ending = _train_with(watch, monitor, call)
     finally:
         trainer.pop_callback(monitor)
-    _conclude(watch, ending)
+    _conclude(watch, ending, resumed)
     return result
 
 
@@ -54,12 +54,13 @@ def _fit(watch: Watch, plain: Method, trainer: Any, *args: Any, **kwargs: Any) -
     trainer.callbacks.insert(len(trainer.callbacks) - len(trainer.checkpoint_callbacks), monitor)
     trainer._trainmon_callback = monitor
     try:
-        result = _resuming(watch, monitor, call, "ckpt_path")()
+        call, resumed = _resuming(watch, monitor, call, "ckpt_path")
+        result = call()
     finally:
         del trainer._trainmon_callback
         trainer.callbacks = [callback for callback in trainer.callbacks if callback is not monitor]
     if ending := vars(trainer.state).pop("_trainmon_ending", None):
-        _conclude(watch, ending)
+        _conclude(watch, ending, resumed)
     return result
 
 
@@ -89,8 +90,10 @@ def _make_callback(watch: Watch, framework: str, present: list[object]) -> Any:
     return monitor
 
 
-def _resuming(watch: Watch, monitor: Any, call: "partial[Any]", by: str) -> "partial[Any]":
-    """The call as `--resume` makes it. `by` is its parameter for a checkpoint."""
+def _resuming(
+    watch: Watch, monitor: Any, call: "partial[Any]", by: str
+) -> "tuple[partial[Any], object]":
+    """The call as `--resume` makes it, and its argument `by`, which names a checkpoint."""
     import inspect
 
     given = inspect.signature(call.func).bind(*call.args, **call.keywords)
@@ -105,8 +108,7 @@ def _resuming(watch: Watch, monitor: Any, call: "partial[Any]", by: str) -> "par
         # By default, Lightning 2.6 refuses its own checkpoint if a hyperparameter is an object.
         if latest and given.arguments.get("weights_only", False) is None and _is_own(latest):
             given.arguments["weights_only"] = False
-    _note_folder(watch, given.arguments.get(by))
-    return partial(call.func, *given.args, **given.kwargs)
+    return partial(call.func, *given.args, **given.kwargs), given.arguments.get(by)
 
 
 def _train_with(watch: Watch, monitor: Any, call: Method) -> "tuple[Any, Ending]":
@@ -121,16 +123,13 @@ def _train_with(watch: Watch, monitor: Any, call: Method) -> "tuple[Any, Ending]
         _is_training.reset(token)
 
 
-def _conclude(watch: Watch, ending: "Ending") -> None:
-    _note_folder(watch, ending.checkpoint)
+def _conclude(watch: Watch, ending: "Ending", resumed: object) -> None:
+    """Not after an exception, as the script may try the same training again."""
+    paths = resumed, ending.checkpoint
+    watch.checkpoint_folders |= {_folder(path) for path in paths if isinstance(path, str)}
     # The script would take an unfinished model for the final one, unless it handles the signal.
     if ending.exit_code and not (ending.signal and callable(signal.getsignal(ending.signal))):
         raise SystemExit(ending.exit_code)
-
-
-def _note_folder(watch: Watch, checkpoint: object) -> None:
-    if isinstance(checkpoint, str):
-        watch.checkpoint_folders.add(_folder(checkpoint))
 
 
 def _is_own(checkpoint: str) -> bool:

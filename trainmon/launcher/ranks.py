@@ -24,7 +24,8 @@ def are_in_step(run: Run, now: float) -> bool:
     agreed = run.peers.agreed(now)
     try:
         if agreed - of_kind(agreed, "log"):
-            run.peers.on_any_rank(f"be counted at step {run.position.step}", True)
+            for _ in range(2):  # the first answer may be that of a rank that has given up since
+                run.peers.on_any_rank(f"be counted at step {run.position.step}", True)
     except RanksLostError:
         return False
     # A rank that is merely done before this one is no reason to part.

@@ -138,7 +138,7 @@ class Profiler:
                 outcome |= {"path": str(path), "profile": asdict(profile)}
         while self._meet()[0]:
             pass
-        self._settle(self._tell_all(outcome))
+        self._settle(self._tell_all(outcome) or {"error": "the profiled rank has left"})
 
     def _keep_ranks_waiting(self) -> None:
         if self._meet(is_exporting=True)[1]:

@@ -43,6 +43,7 @@ class LivePast:
             yield
         finally:
             task.cancel()
+            self.reader.dismiss()  # also where the loop has died, and nothing can be awaited
         await self.reader.close()
 
     async def consult(self, http: HttpRequest, question: Callable[[Source], bytes]) -> bytes:

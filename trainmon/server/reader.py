@@ -58,9 +58,13 @@ class Reader:
         await self._wait_until(self._hangs_at)
         return outcome.result(0)
 
+    def dismiss(self) -> None:
+        """The thread ends once it is idle."""
+        self._reads.put(None)
+
     async def close(self) -> None:
         """Lets a read end, since native code can crash a Python that shuts down beneath it."""
-        self._reads.put(None)
+        self.dismiss()
         with contextlib.suppress(TimeoutError):
             await self._wait_until(min(self._hangs_at, time.monotonic() + LAST_WAIT_SECONDS))
             if self._thread.is_alive():

@@ -1,4 +1,4 @@
-"""Two ranks under `Join`, without end. The one that is named takes more steps in each epoch."""
+"""Two ranks under `Join`, without end. Takes a rank, and the steps that it has more at first."""
 
 import sys
 import time
@@ -10,7 +10,7 @@ from torch.distributed.algorithms import Join
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-batches = 13 if dist.get_rank() == int(sys.argv[1]) else 10
+batches = 10 + int(sys.argv[2]) * (dist.get_rank() == int(sys.argv[1]))
 while True:
     with Join([model]):
         for batch in torch.utils.data.DataLoader(torch.randn(batches, 2)):
@@ -18,3 +18,4 @@ while True:
             model(batch).square().sum().backward()
             optimizer.step()
             time.sleep(0.01)
+    batches = 10
