@@ -112,6 +112,16 @@ def test_a_name_with_quotes_leaves_the_trace_readable(recorder):
     assert name in names(request().path, "operator")
 
 
+def test_a_profile_fails_if_rank_0_has_parted_from_the_profiled_rank(recorder):
+    with recorder() as rec:
+        request = ask(rec, rank=1, steps=2)
+        rec._run.peers.size = 2
+        rec.step()
+        rec._run.peers.size = 1
+        steps(rec, 2)
+    assert request().error == "the profiled rank has left"
+
+
 def test_a_rank_that_does_not_exist_is_refused_at_the_next_step(recorder):
     with recorder() as rec:
         request = ask(rec, rank=1)
