@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -18,7 +19,8 @@ from numpy.testing import assert_array_equal
 
 from tests.support import sweep, tries
 from trainmon.core.status import Status
-from trainmon.runtime.history import cap, reading, segments, writer
+from trainmon.runtime.directory import files
+from trainmon.runtime.history import cap, event_log, reading, segments, writer
 from trainmon.runtime.history.attempts import Attempt, RunHistory, history_folder
 from trainmon.runtime.history.backlog import Backlog
 
@@ -243,6 +245,16 @@ def test_past_their_share_the_most_frequent_events_are_thinned(monkeypatch):
     steps = [event["step"] for event in process.history.events()]
     assert (steps[:2], steps[-2:]) == ([0, 1], [501, 502])
     assert 2500 < (process.folder / "events.jsonl").stat().st_size <= 5000
+
+
+def test_events_that_cannot_be_read_are_not_thinned_to_nothing(tmp_path):
+    path = tmp_path / "events.jsonl"
+    events = [{"kind": "save", "step": n, "timestamp_seconds": 0.0, "text": ""} for n in range(9)]
+    event_log.append_events(path, events)
+    stale = mock.patch.object(files, "reading", side_effect=OSError("Stale file handle"))
+    with stale, suppress(OSError):
+        event_log.thin_events(path)
+    assert list(event_log.read_events(path)) == events
 
 
 def test_the_files_open_in_plain_pyarrow():

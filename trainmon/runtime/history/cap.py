@@ -56,7 +56,7 @@ def _segments(folders: Sequence[Path]) -> list[Segment]:
 
 def _thin_events(paths: list[Path]) -> None:
     sizes = {path: _size_or_zero(path) for path in paths}
-    thinnable = set(paths)
+    thinnable = {path for path in paths if sizes[path]}
     while thinnable and sum(sizes.values()) > _EVENTS_SHARE * MAX_RUN_BYTES:
         largest = max(thinnable, key=sizes.__getitem__)
         thin_events(largest)

@@ -1,6 +1,8 @@
 """An attempt's events, as one line of JSON each."""
 
+import itertools
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -31,22 +33,27 @@ def append_events(path: Path, events: Iterable[Mapping[str, Any]]) -> int:
 
 
 def read_events(path: Path) -> Iterator[dict[str, Any]]:
+    with suppress(OSError):
+        yield from _events(path)
+
+
+def thin_events(path: Path) -> None:
+    """Drops every second event of the most frequent kind, and keeps its first and its last."""
+    counts = Counter(event["kind"] for event in _events(path) if event["kind"] not in _RARE_KINDS)
+    for kind, count in counts.most_common(1):
+        dropped, places = range(1, count - 1, 2), itertools.count()
+        kept = (e for e in _events(path) if e["kind"] != kind or next(places) not in dropped)
+        files.replace(path, _lines(kept))
+
+
+def _events(path: Path) -> Iterator[dict[str, Any]]:
     """Passes over a line that a kill or a full disk has torn."""
-    with suppress(OSError), files.reading(path) as lines:
+    with files.reading(path) as lines:
         for line in lines:
             with suppress(AttributeError, RecursionError, ValueError):
                 event = json.loads(line)
                 if all(isinstance(event.get(key), kind) for key, kind in _REQUIRED.items()):
                     yield event
-
-
-def thin_events(path: Path) -> None:
-    """Drops every second event of the most frequent kind, and keeps its first and its last."""
-    events = list(read_events(path))
-    kinds = [event["kind"] for event in events]
-    frequent = max(set(kinds) - set(_RARE_KINDS), key=kinds.count, default=None)
-    dropped = set([index for index, kind in enumerate(kinds) if kind == frequent][1:-1:2])
-    files.replace(path, _lines(e for index, e in enumerate(events) if index not in dropped))
 
 
 def _lines(events: Iterable[Mapping[str, Any]]) -> str:
